@@ -12,7 +12,8 @@ use rayon::prelude::*;
 
 use super::examples::{LAYOUTS, choices_on, problem};
 use super::gpu::Gpu;
-use super::kernels::Spec;
+use super::kernels::Source;
+use super::plan::Launch;
 use super::select;
 use crate::problem::{Activation, Bias, Epilogue, Matrix, Precision, Problem};
 use crate::tensor::DType;
@@ -58,7 +59,7 @@ fn variant(
 }
 
 /// The kernels of `variants` programs for each family and type.
-fn kernels(gpu: &Gpu, variants: usize) -> Vec<(String, Spec)> {
+fn kernels(gpu: &Gpu, variants: usize) -> Vec<(String, Source)> {
     let f32_modes = [Precision::Accurate, Precision::Fast].map(|precision| (DType::F32, precision));
     let others = [DType::F64, DType::F16, DType::Bf16].map(|input| (input, Precision::Accurate));
     let (mut kernels, mut seen, mut taken) = (Vec::new(), HashSet::new(), Vec::new());
@@ -73,12 +74,9 @@ fn kernels(gpu: &Gpu, variants: usize) -> Vec<(String, Spec)> {
                     taken.iter().filter(|(name, dtype, _)| (name, *dtype) == (&choice.name, input));
                 let turns: Vec<_> = turns.map(|&(.., turn)| turn).collect();
                 if turns.len() < variants && !turns.contains(&turn) {
-                    let specs = choice.program.launches.iter().map(|launch| launch.spec);
-                    kernels.extend(
-                        specs
-                            .filter(|&spec| seen.insert(spec))
-                            .map(|spec| (choice.name.clone(), spec)),
-                    );
+                    let sources = choice.program.launches.iter().map(Launch::source);
+                    let new = sources.filter(|&source| seen.insert(source));
+                    kernels.extend(new.map(|source| (choice.name.clone(), source)));
                     taken.push((choice.name, input, turn));
                 }
             }
@@ -108,9 +106,9 @@ fn assemble(gpu: &Gpu, architecture: &str, variants: usize) {
         assert!(env::var_os("GEMMUX_REQUIRE_TOOLS").is_none(), "GEMMUX_PTXAS is not set");
         return eprintln!("skipped: set GEMMUX_PTXAS to assemble the kernels for {architecture}");
     };
-    let check = |(name, spec): &(String, Spec)| {
-        let complaint = complaint(&ptxas, &spec.ptx(gpu.target()), architecture)?;
-        Some(format!("{name}: {complaint}\n  {spec:?}"))
+    let check = |(name, source): &(String, Source)| {
+        let complaint = complaint(&ptxas, &source.ptx(gpu.target()), architecture)?;
+        Some(format!("{name}: {complaint}\n  {source:?}"))
     };
     let kernels = kernels(gpu, variants);
     let complaints: Vec<_> = kernels.par_iter().filter_map(check).collect();

@@ -30,7 +30,7 @@ impl Prepared {
         if choice.program.workspace_bytes > 0 {
             drop(queue.workspace(choice.program.workspace_bytes)?);
         }
-        let compile = |launch: &Launch| queue.stream.context.module(&launch.spec);
+        let compile = |launch: &Launch| queue.stream.context.module(&launch.source());
         let modules = choice.program.launches.iter().map(compile).collect::<Result<_>>()?;
         let grid = GridBatch::new(&problem.batch);
         Ok(Self { problem: problem.clone(), grid, choice, modules, queue: Arc::clone(queue) })
@@ -59,6 +59,7 @@ impl Prepared {
             part_depth: launch.part_depth as u32,
             last_row: launch.last_corner[0],
             last_col: launch.last_corner[1],
+            blocks: launch.blocks,
             order: launch.order,
         }
     }
@@ -96,10 +97,11 @@ impl Kernel for Prepared {
             for (launch, module) in program.launches.iter().zip(&self.modules) {
                 let maps = launch.maps.iter().map(|map| encode(map, origin(map.array.place)));
                 let maps = maps.collect::<Result<ArrayVec<_, 5>>>()?;
-                let arguments = self.arguments(launch, &operands, origin);
+                let arguments: ArrayVec<_, 2> =
+                    launch.jobs().map(|job| self.arguments(job, &operands, origin)).collect();
                 // SAFETY: the launch was planned for this problem, whose operands the caller
                 // vouches for, and the workspace is as large as it needs.
-                unsafe { stream.launch(&current, module, launch.blocks, &arguments, &maps)? };
+                unsafe { stream.launch(&current, module, launch.all_blocks(), &arguments, &maps)? };
             }
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{Card, check, sys};
-use crate::backend::cuda::kernels::Spec;
+use crate::backend::cuda::kernels::Source;
 use crate::backend::cuda::ptx::{Block, Target};
 use crate::error::{Error, Result, error};
 use crate::sync::Cache;
@@ -70,7 +70,7 @@ pub(crate) struct Context {
     /// Whether a kernel may start while the one before it ends.
     pub(super) starts_early: bool,
     target: Target,
-    modules: Cache<Spec, Arc<Module>>,
+    modules: Cache<Source, Arc<Module>>,
 }
 
 /// One compiled kernel.
@@ -102,14 +102,14 @@ impl Context {
         })
     }
 
-    pub(in crate::backend::cuda) fn module(&self, spec: &Spec) -> Result<Arc<Module>> {
-        self.modules.get_or_make(spec, || self.compile(spec).map(Arc::new))
+    pub(in crate::backend::cuda) fn module(&self, source: &Source) -> Result<Arc<Module>> {
+        self.modules.get_or_make(source, || self.compile(source).map(Arc::new))
     }
 
-    fn compile(&self, spec: &Spec) -> Result<Module> {
+    fn compile(&self, source: &Source) -> Result<Module> {
         let text =
             |text: String| CString::new(text).map_err(|cause| error!(DeviceFailure, "{cause}"));
-        let (ptx, entry) = (text(spec.ptx(self.target))?, text(spec.entry().into())?);
+        let (ptx, entry) = (text(source.ptx(self.target))?, text(source.entry().into())?);
         let _current = self.handle.enter_beside_capture()?;
         let mut log = [0u8; 2048];
         let mut options = [sys::JIT_ERROR_LOG_BUFFER, sys::JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
@@ -128,13 +128,13 @@ impl Context {
         };
         check(code, "compile a kernel").map_err(|cause| {
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-            Error::new(cause.kind(), format!("{cause}, for {spec:?}\n{log}"))
+            Error::new(cause.kind(), format!("{cause}, for {source:?}\n{log}"))
         })?;
         let mut module = Module {
             context: self.handle,
             module: raw,
             function: ptr::null_mut(),
-            block: spec.block(),
+            block: source.block(),
             is_captured: false.into(),
         };
         let shared = sys::FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;

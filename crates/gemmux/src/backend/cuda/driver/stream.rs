@@ -107,11 +107,11 @@ impl Stream {
         _: &Current,
         module: &Module,
         blocks: u32,
-        arguments: &Arguments,
+        arguments: &[Arguments],
         maps: &[TensorMap],
     ) -> Result<()> {
         let mut parameters = ArrayVec::<*mut c_void, 8>::new();
-        parameters.push(ptr::from_ref(arguments).cast_mut().cast());
+        parameters.push(arguments.as_ptr().cast_mut().cast());
         parameters.extend(maps.iter().map(|map| ptr::from_ref(map).cast_mut().cast()));
         let early_start = sys::LaunchAttribute {
             id: sys::LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use super::order::{Order, Tile};
-use crate::backend::cuda::ptx::{Long, Real, Word};
+use crate::backend::cuda::ptx::{self, Long, Real, Word};
 use crate::tensor::DType;
 
 /// The arrays that a kernel may use.
@@ -17,7 +17,7 @@ pub(crate) enum Slot {
     /// A record for each line of a factor that was split.
     ScalesOfA,
     ScalesOfB,
-    /// What one kernel of a split product tells the next.
+    /// What one stage of a split product tells the next.
     Notes,
 }
 
@@ -36,6 +36,7 @@ pub(crate) struct Arguments {
     /// The row and the column beyond which no tile of `wgmma` starts.
     pub last_row: u32,
     pub last_col: u32,
+    pub blocks: u32,
     pub order: Order,
 }
 
@@ -63,6 +64,11 @@ macro_rules! argument {
     };
 }
 pub(super) use argument;
+
+/// Writes `body` for the second job of a launch: see [`Source`](super::Source).
+pub(super) fn in_second_job<T>(body: impl FnOnce() -> T) -> T {
+    ptx::with_second_arguments::<Arguments, T>(body)
+}
 
 fn scalar(offset: usize, dtype: DType) -> Real {
     match dtype {

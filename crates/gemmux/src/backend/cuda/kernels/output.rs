@@ -50,11 +50,11 @@ pub(super) struct Output {
 }
 
 /// One row of a patch in C.
-struct Row {
+pub(super) struct Row {
     index: Word,
-    first: Long,
+    pub first: Long,
     /// The columns from the patch's first to the edge; none if the row itself is outside.
-    inside: Word,
+    pub inside: Word,
 }
 
 impl Output {
@@ -92,7 +92,7 @@ impl Output {
     }
 
     /// Stores packed results: a vector of `width` of them at each of `offsets`.
-    pub fn store_row(&self, row: Word, col: Word, offsets: &[u32], vectors: &[Vec<Word>]) {
+    fn store_row(&self, row: Word, col: Word, offsets: &[u32], vectors: &[Vec<Word>]) {
         let (row, bytes) = (self.row(row, col), self.spec.width * self.spec.dtype.size() as u32);
         for ((address, offset), words) in self.places(&row, offsets).zip(vectors) {
             store(address, bytes, words, row.inside.above(offset));
@@ -117,7 +117,7 @@ impl Output {
         }
     }
 
-    fn row(&self, index: Word, col: Word) -> Row {
+    pub fn row(&self, index: Word, col: Word) -> Row {
         let start = self.c.step(index, Slot::C.row_stride());
         let first = match self.spec.contiguous {
             true => start.element(col, self.spec.dtype.size() as u32),

@@ -4,10 +4,8 @@ use super::access::Run;
 use super::arguments::{Slot, argument};
 use super::order::Tile;
 use crate::backend::cuda::ptx::memory::store;
-use crate::backend::cuda::ptx::threads::{
-    block, let_next_kernel_start, thread, wait_for_earlier_kernels,
-};
-use crate::backend::cuda::ptx::{Block, exit_if};
+use crate::backend::cuda::ptx::threads::{let_next_kernel_start, thread, wait_for_earlier_kernels};
+use crate::backend::cuda::ptx::{Block, Word, exit_if};
 
 pub(crate) const BLOCK: Block = Block::plain(256, 0, 1);
 
@@ -31,8 +29,8 @@ impl Spec {
     }
 }
 
-pub(super) fn generate(spec: &Spec) {
-    let item = block() * BLOCK.threads + thread();
+pub(super) fn generate(spec: &Spec, block: Word) {
+    let item = block * BLOCK.threads + thread();
     let tile = Tile::locate(item);
     let (row, col) = (tile.row * ROWS, tile.col * spec.vector());
     let source = Slot::A.at(Slot::A.origin(&tile), row, col);

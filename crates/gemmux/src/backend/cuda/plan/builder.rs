@@ -72,25 +72,19 @@ impl<'a> Builder<'a> {
                 return self.split_product(product, family, parts);
             }
             Family::Wgmma(method, shape) => {
-                let mut factors = product.factors;
-                for factor in &mut factors {
+                let factors = self.repack_factors(product, |factor| {
                     let axis = if factor.dtype == DType::F32 { Axis::Depth } else { factor.axis() };
-                    if !factor.suits_tma(axis) {
-                        *factor = self.repack(*factor, axis, product.batch)?;
-                    }
-                }
+                    (!factor.suits_tma(axis)).then_some(axis)
+                })?;
                 self.wgmma(&Product { factors, ..*product }, method, shape, parts)?
             }
             Family::Pipelined(unit, shape) => {
-                let mut factors = product.factors;
-                for factor in &mut factors {
+                let factors = self.repack_factors(product, |factor| {
                     // `cp.async` can't copy single 16-bit elements.
                     let needs_vectors = unit == pipelined::Unit::Mma && factor.dtype.size() == 2;
-                    if needs_vectors && !factor.has_vectors(factor.axis()) {
-                        *factor = self.repack(*factor, factor.axis(), product.batch)?;
-                    }
-                }
-                self.pipelined(&Product { factors, ..*product }, unit, shape, parts, false)?
+                    (needs_vectors && !factor.has_vectors(factor.axis())).then(|| factor.axis())
+                })?;
+                self.pipelined(&Product { factors, ..*product }, unit, shape, parts)?
             }
             Family::Direct(mut shape) => {
                 // Each load takes a register, however few bytes it brings.
@@ -112,8 +106,21 @@ impl<'a> Builder<'a> {
     }
 
     pub fn push(&mut self, launch: Launch) -> Option<()> {
-        let fits = launch.spec.block().shared_bytes <= self.gpu.block_shared_bytes;
+        let fits = launch.source().block().shared_bytes <= self.gpu.block_shared_bytes;
         fits.then(|| self.program.launches.push(launch))
+    }
+
+    /// Launches that prepare one factor each, side by side where there are two.
+    pub fn push_together(&mut self, jobs: [Option<Launch>; 2]) -> Option<()> {
+        let both = |first: Launch, second: Launch| {
+            let blocks = first.blocks as usize + second.blocks as usize;
+            (blocks <= Order::MOST_ITEMS).then(|| first.with_second_job(second))
+        };
+        match jobs {
+            [Some(first), Some(second)] => self.push(both(first, second)?),
+            [Some(job), None] | [None, Some(job)] => self.push(job),
+            [None, None] => Some(()),
+        }
     }
 
     /// New workspace for `copies` of a batch of matrices, contiguous along `axis`.
@@ -157,8 +164,24 @@ impl<'a> Builder<'a> {
         })
     }
 
-    /// A copy of a factor with aligned rows along `axis`.
-    fn repack(&mut self, source: Array, axis: Axis, batch: [usize; 2]) -> Option<Array> {
+    /// The factors, with a copy in place of each for which `wanted_axis` names one.
+    fn repack_factors(
+        &mut self,
+        product: &Product,
+        wanted_axis: impl Fn(&Array) -> Option<Axis>,
+    ) -> Option<[Array; 2]> {
+        let (mut factors, mut jobs) = (product.factors, [None, None]);
+        for (factor, job) in factors.iter_mut().zip(&mut jobs) {
+            if let Some(axis) = wanted_axis(factor) {
+                let (copy, launch) = self.repack(*factor, axis, product.batch)?;
+                (*factor, *job) = (copy, Some(launch));
+            }
+        }
+        self.push_together(jobs).map(|()| factors)
+    }
+
+    /// A copy of a factor with aligned rows along `axis`, and the launch that fills it.
+    fn repack(&mut self, source: Array, axis: Axis, batch: [usize; 2]) -> Option<(Array, Launch)> {
         if source.repeats_itself() {
             return None;
         }
@@ -180,8 +203,7 @@ impl<'a> Builder<'a> {
             batch,
         )?;
         launch.blocks = launch.blocks.div_ceil(repack::BLOCK.threads);
-        self.push(launch.with(Slot::A, from).with(Slot::C, to))?;
-        Some(copy)
+        Some((copy, launch.with(Slot::A, from).with(Slot::C, to)))
     }
 
     fn add_parts(&mut self, product: &Product, sums: Array, parts: usize) -> Option<()> {
@@ -290,7 +312,6 @@ impl<'a> Builder<'a> {
         unit: pipelined::Unit,
         shape: pipelined::Shape,
         parts: Parts,
-        only_marked_tiles: bool,
     ) -> Option<Launch> {
         let (input, is_fma) = (product.input(), unit == pipelined::Unit::Fma);
         let copies_asynchronously = self.gpu.target() >= Target::Sm80
@@ -301,15 +322,7 @@ impl<'a> Builder<'a> {
         };
         let accesses = product.factors.map(access);
         let output = product.output(if is_fma || product.c.dtype.size() == 2 { 4 } else { 2 });
-        let spec = pipelined::Spec {
-            unit,
-            shape,
-            input,
-            accesses,
-            copies_asynchronously,
-            only_marked_tiles,
-            output,
-        };
+        let spec = pipelined::Spec { unit, shape, input, accesses, copies_asynchronously, output };
         let slots = self.gpu.multiprocessors * shape.resident as usize;
         let tile = Family::Pipelined(unit, shape).tile().0;
         tiled_launch(
@@ -344,6 +357,7 @@ pub(super) fn bare_launch(
         last_corner: [i32::MAX as u32; 2],
         order,
         is_scaled: false,
+        second_job: None,
     })
 }
 

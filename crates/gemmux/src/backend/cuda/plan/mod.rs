@@ -7,7 +7,7 @@ mod split;
 pub(super) use product::{Array, Place, Product};
 
 use self::builder::Builder;
-use super::kernels::{Axis, Order, Slot, Spec, direct, pipelined, wgmma};
+use super::kernels::{Axis, Order, Slot, Source, Spec, direct, pipelined, wgmma};
 
 /// A main kernel, before it is specialised for a product's types, layouts and epilogue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,8 @@ pub(super) struct Launch {
     pub order: Order,
     /// See [`Product::is_scaled`].
     pub is_scaled: bool,
+    /// See [`Source`].
+    pub second_job: Option<Box<Launch>>,
 }
 
 /// What a tensor map describes.
@@ -108,6 +110,21 @@ impl Program {
 }
 
 impl Launch {
+    pub fn source(&self) -> Source {
+        Source { first: self.spec, second: self.second_job.as_ref().map(|job| job.spec) }
+    }
+
+    /// Itself, and its second job.
+    pub fn jobs(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.second_job.as_deref())
+    }
+
+    /// Of both jobs.
+    pub fn all_blocks(&self) -> u32 {
+        let beside = self.second_job.as_ref().filter(|job| job.spec.prepares());
+        self.blocks + beside.map_or(0, |job| job.blocks)
+    }
+
     pub fn array(&self, slot: Slot) -> Option<&Array> {
         self.arrays[slot as usize].as_ref()
     }
@@ -115,5 +132,9 @@ impl Launch {
     fn with(mut self, slot: Slot, array: Array) -> Self {
         self.arrays[slot as usize] = Some(array);
         self
+    }
+
+    fn with_second_job(self, job: Self) -> Self {
+        Self { second_job: Some(Box::new(job)), ..self }
     }
 }

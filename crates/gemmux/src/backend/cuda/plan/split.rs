@@ -1,8 +1,8 @@
-//! The launches of an f32 product from f16 parts: split each factor, multiply, and let the FMA
-//! kernel take the tiles that were left in doubt.
+//! The launches of an f32 product from f16 parts: one splits both factors, and one multiplies, with
+//! the FMA kernel standing by for the tiles in doubt.
 
 use super::builder::{Builder, Parts, bare_launch};
-use super::{Array, Family, Product};
+use super::{Array, Family, Launch, Product};
 use crate::backend::cuda::kernels::split::{self, Pass};
 use crate::backend::cuda::kernels::{Axis, Slot, Spec, pipelined};
 use crate::problem::Matrix;
@@ -11,34 +11,45 @@ use crate::tensor::DType;
 /// A type with the size of a line's record.
 const RECORD: DType = DType::F64;
 
+/// A factor in the workspace, and the launches that put it there.
+struct SplitFactor {
+    planes: Array,
+    records: Array,
+    /// Only where k is spread over several blocks.
+    measure: Option<Launch>,
+    convert: Launch,
+}
+
 impl Builder<'_> {
     pub fn split_product(&mut self, product: &Product, family: Family, parts: Parts) -> Option<()> {
-        let (a, scales_of_a) = self.split_factor(product.factors[0], product.batch)?;
-        let (b, scales_of_b) = self.split_factor(product.factors[1], product.batch)?;
-        let of_planes = Product { factors: [a, b], ..*product };
+        let a = self.split_factor(product.factors[0], product.batch)?;
+        let b = self.split_factor(product.factors[1], product.batch)?;
+        self.push_together([a.measure, b.measure])?;
+        self.push_together([Some(a.convert), Some(b.convert)])?;
+
+        let of_planes = Product { factors: [a.planes, b.planes], ..*product };
         // What a warpgroup or a block decides on together is one tile of the FMA kernel.
         let (launch, lines) = match family {
             Family::Wgmma(method, shape) => {
-                (self.wgmma(&of_planes, method, shape, parts)?, [shape.consumer_rows, shape.cols])
+                let lines = [shape.consumer_rows, shape.cols];
+                let tiles = [0, 1].map(|side| product.lines()[side].div_ceil(lines[side] as usize));
+                let marks =
+                    self.allocate(DType::F32, tiles, Axis::Depth, product.batch, parts.count)?;
+                (self.wgmma(&of_planes, method, shape, parts)?.with(Slot::Notes, marks), lines)
             }
             Family::Pipelined(unit, shape) => {
-                (self.pipelined(&of_planes, unit, shape, parts, false)?, shape.lines)
+                (self.pipelined(&of_planes, unit, shape, parts)?, shape.lines)
             }
             Family::Direct(_) => return None,
         };
-        let tiles = [0, 1].map(|side| product.lines()[side].div_ceil(lines[side] as usize));
-        let marks = self.allocate(DType::F32, tiles, Axis::Depth, product.batch, parts.count)?;
-        let launch = launch.with(Slot::ScalesOfA, scales_of_a).with(Slot::ScalesOfB, scales_of_b);
-        self.push(launch.with(Slot::Notes, marks))?;
-
-        let (warps, resident) = if lines[0] > 64 { ([4, 2], 2) } else { ([2, 2], 3) };
-        let shape = pipelined::Shape { lines, depth: 8, warps, stages: 4, resident };
-        let launch = self.pipelined(product, pipelined::Unit::Fma, shape, parts, true)?;
-        self.push(launch.with(Slot::Notes, marks))
+        let warps = [lines[0] / 32, 2];
+        let shape = pipelined::Shape { lines, depth: 8, warps, stages: 4, resident: 1 };
+        let fallback = self.pipelined(product, pipelined::Unit::Fma, shape, parts)?;
+        let launch = launch.with(Slot::ScalesOfA, a.records).with(Slot::ScalesOfB, b.records);
+        self.push(launch.with_second_job(fallback))
     }
 
-    /// The two planes, and the lines' records.
-    fn split_factor(&mut self, source: Array, batch: [usize; 2]) -> Option<(Array, Array)> {
+    fn split_factor(&mut self, source: Array, batch: [usize; 2]) -> Option<SplitFactor> {
         let (batch, Matrix { rows: lines, cols: depth, .. }) =
             (source.own_batch(batch), source.matrix);
         if source.repeats_itself() || !(split::LEAST_DEPTH..=split::MOST_DEPTH).contains(&depth) {
@@ -64,14 +75,16 @@ impl Builder<'_> {
         };
         let records = self.allocate(RECORD, [lines, 1], Axis::Lines, batch, 1)?;
         let findings = self.allocate(RECORD, [lines, 1], Axis::Lines, batch, parts.count)?;
-        let passes: &[_] =
-            if parts.count == 1 { &[Pass::Both] } else { &[Pass::Measure, Pass::Convert] };
-        for &pass in passes {
+        let launch = |pass| {
             let spec = Spec::Split(split::Spec { pass, ..spec });
             let launch = bare_launch(spec, [lines, 1, depth], [strips, 1], 1, parts, batch)?;
             let launch = launch.with(Slot::A, source).with(Slot::C, planes);
-            self.push(launch.with(Slot::ScalesOfA, records).with(Slot::Notes, findings))?;
-        }
-        Some((planes, records))
+            Some(launch.with(Slot::ScalesOfA, records).with(Slot::Notes, findings))
+        };
+        let (measure, convert) = match parts.count {
+            1 => (None, launch(Pass::Both)?),
+            _ => (Some(launch(Pass::Measure)?), launch(Pass::Convert)?),
+        };
+        Some(SplitFactor { planes, records, measure, convert })
     }
 }

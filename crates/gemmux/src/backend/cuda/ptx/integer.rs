@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Not, Rem, Shl, Shr, Sub};
 
-use super::count;
+use super::{argument_address, count};
 
 /// 32 bits: an index, an address in shared memory, or packed elements. Constants fold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,8 +35,8 @@ impl Word {
 
     /// The kernel's argument at this offset.
     pub fn argument(offset: usize) -> Self {
-        let word = Self::fresh();
-        emit!("ld.param.u32 {word}, [arguments+{offset}];");
+        let (word, address) = (Self::fresh(), argument_address(offset));
+        emit!("ld.param.u32 {word}, [{address}];");
         word
     }
 
@@ -69,6 +69,13 @@ impl Word {
     /// The upper half of the unsigned product.
     pub fn high_product(self, other: Self) -> Self {
         self.binary("mul.hi.u32", other)
+    }
+
+    /// Shifted right by `bits % 32`, with the bits of `upper` coming in.
+    pub fn shift_in(self, upper: Self, bits: Self) -> Self {
+        let result = Self::fresh();
+        emit!("shf.r.wrap.b32 {result}, {self}, {upper}, {bits};");
+        result
     }
 
     fn compare(self, relation: &str, other: Self) -> Flag {
@@ -150,8 +157,8 @@ impl Long {
 
     /// The kernel's argument at this offset.
     pub fn argument(offset: usize) -> Self {
-        let long = Self::fresh();
-        emit!("ld.param.u64 {long}, [arguments+{offset}];");
+        let (long, address) = (Self::fresh(), argument_address(offset));
+        emit!("ld.param.u64 {long}, [{address}];");
         long
     }
 

@@ -68,6 +68,9 @@ impl Block {
 struct Draft {
     target: Target,
     body: String,
+    /// Where the set of arguments that is being read starts, and where the furthest one does.
+    arguments_offset: usize,
+    last_arguments_offset: usize,
     words: u32,
     longs: u32,
     flags: u32,
@@ -78,7 +81,8 @@ thread_local! {
     static DRAFT: RefCell<Draft> = RefCell::default();
 }
 
-/// The module of one kernel, which takes a value of type `Arguments` and runs `body`.
+/// The module of one kernel, which runs `body`. It takes a value of type `Arguments`, and another
+/// after it if `body` calls [`with_second_arguments`].
 pub(super) fn kernel<Arguments>(
     name: &str,
     target: Target,
@@ -87,9 +91,9 @@ pub(super) fn kernel<Arguments>(
 ) -> String {
     DRAFT.set(Draft { target, ..Draft::default() });
     body();
-    let Draft { body, words, longs, flags, .. } = DRAFT.take();
+    let Draft { body, last_arguments_offset, words, longs, flags, .. } = DRAFT.take();
     let Block { threads, resident, cluster, .. } = block;
-    let (target, bytes) = (target.name(), size_of::<Arguments>());
+    let (target, bytes) = (target.name(), last_arguments_offset + size_of::<Arguments>());
     let maps: String = (0..block.tensor_maps)
         .map(|index| format!(", .param .align 64 .b8 map{index}[128]"))
         .collect();
@@ -105,6 +109,22 @@ pub(super) fn kernel<Arguments>(
         longs + 1,
         flags + 1,
     )
+}
+
+/// Runs `body` with the kernel's second set of arguments in place of its first.
+pub(super) fn with_second_arguments<Arguments, T>(body: impl FnOnce() -> T) -> T {
+    let offset = size_of::<Arguments>();
+    DRAFT.with_borrow_mut(|draft| {
+        (draft.arguments_offset, draft.last_arguments_offset) = (offset, offset);
+    });
+    let result = body();
+    DRAFT.with_borrow_mut(|draft| draft.arguments_offset = 0);
+    result
+}
+
+/// The address of the argument at this offset in the current set.
+fn argument_address(offset: usize) -> String {
+    format!("arguments+{}", DRAFT.with_borrow(|draft| draft.arguments_offset) + offset)
 }
 
 /// The instruction set of the kernel that is being written.

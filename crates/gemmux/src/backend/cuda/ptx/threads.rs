@@ -58,7 +58,7 @@ pub(crate) fn sync_block() {
     emit!("bar.sync 0;");
 }
 
-/// One of the block's barriers 1 to 15, which opens when `threads` have come.
+/// One of the block's 16 barriers, which opens when `threads` have come. [`sync_block`] uses 0.
 #[derive(Clone, Copy)]
 pub(crate) struct NamedBarrier {
     pub id: Word,

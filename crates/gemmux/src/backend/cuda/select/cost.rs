@@ -30,7 +30,6 @@ const REPACK_START: f64 = 3610.0;
 const REPACK_EFFICIENCY: f64 = 0.806;
 const SPLIT_START: f64 = 2740.0;
 const SPLIT_EFFICIENCY: f64 = 0.918;
-const UNUSED_FALLBACK: f64 = 2350.0;
 
 const WGMMA_START: f64 = 2460.0;
 /// More for a block that can't start beside one of the kernel before it, and for a cluster.
@@ -56,7 +55,7 @@ const WGMMA_CROWDING: f64 = 0.933;
 const WGMMA_TILE: f64 = 618.0;
 const WGMMA_TMA_STORE_PER_BYTE: f64 = 0.0223;
 const WGMMA_TRANSPOSED_STORE_PER_BYTE: f64 = 0.0581;
-const WGMMA_STAGED_STORE: f64 = 0.00903;
+const WGMMA_STAGED_STORE_PER_BYTE: f64 = 0.04;
 const WGMMA_UNSCALING: f64 = 0.213;
 /// How much longer a store takes with one warpgroup, beside the other one's products.
 const WGMMA_ALTERNATING_STORE: f64 = 1.68;
@@ -125,19 +124,25 @@ impl Estimate<'_> {
     fn cycles(&self) -> f64 {
         match &self.launch.spec {
             Spec::Wgmma(spec) => self.wgmma(spec),
-            Spec::Pipelined(spec) if spec.only_marked_tiles => UNUSED_FALLBACK,
             Spec::Pipelined(spec) => self.pipelined(spec),
             Spec::Direct(spec) => self.direct(spec),
-            Spec::Repack(_) => {
-                REPACK_START
-                    + (self.moving(Slot::A, 1.0) + self.moving(Slot::C, 1.0)) / REPACK_EFFICIENCY
-            }
-            Spec::Split(spec) => {
-                let planes = if spec.pass == Pass::Measure { 0.0 } else { 2.0 };
-                SPLIT_START
-                    + (self.moving(Slot::A, 1.0) + self.moving(Slot::C, planes)) / SPLIT_EFFICIENCY
-            }
+            Spec::Repack(_) => REPACK_START + self.preparing() / REPACK_EFFICIENCY,
+            Spec::Split(_) => SPLIT_START + self.preparing() / SPLIT_EFFICIENCY,
         }
+    }
+
+    /// What memory takes for the factors that the launch copies.
+    fn preparing(&self) -> f64 {
+        let moving = |launch: &Launch| {
+            let written = match launch.spec {
+                Spec::Split(spec) if spec.pass == Pass::Measure => 0.0,
+                Spec::Split(_) => 2.0,
+                _ => 1.0,
+            };
+            let job = Estimate { launch, gpu: self.gpu };
+            job.moving(Slot::A, 1.0) + job.moving(Slot::C, written)
+        };
+        self.launch.jobs().map(moving).sum()
     }
 
     fn bytes(&self, slot: Slot) -> f64 {
@@ -272,18 +277,20 @@ impl Estimate<'_> {
     fn wgmma_storing(&self, spec: &wgmma::Spec) -> Storing {
         let ([rows, cols], output) = (spec.shape.lines(), &spec.output);
         let (size, fill) = (output.dtype.size() as f64, self.fill(0, rows) * self.fill(1, cols));
+        let narrowness = (128.0 / (f64::from(spec.chunk_cols()) * size)).sqrt();
         let (staging, from_registers) = match spec.store {
             Store::Tma(Axis::Depth) => {
-                let narrowness = 128.0 / (f64::from(spec.chunk_cols()) * size);
-                (WGMMA_TMA_STORE_PER_BYTE * size * narrowness.sqrt(), Storing::default())
+                (WGMMA_TMA_STORE_PER_BYTE * size * narrowness, Storing::default())
             }
             Store::Tma(Axis::Lines) => (WGMMA_TRANSPOSED_STORE_PER_BYTE * size, Storing::default()),
             Store::Staged => {
-                let lanes = (spec.chunk_cols() / output.width).min(32);
-                (
-                    WGMMA_STAGED_STORE / f64::from(output.width),
-                    self.storing(output, output.width, [1, lanes]),
-                )
+                // Only a tile's row has sectors that are cut: its first and its last.
+                let cut = 2.0 * self.misaligned_rows() / f64::from(cols);
+                let edges = Storing {
+                    cycles: cut * (SECTOR + PART_OF_A_SECTOR),
+                    partial: cut * 32.0 / size,
+                };
+                (WGMMA_STAGED_STORE_PER_BYTE * size * narrowness, edges)
             }
             Store::Direct => (0.0, self.storing(output, 2, [8, 4])),
         };

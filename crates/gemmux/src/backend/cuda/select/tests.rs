@@ -2,7 +2,7 @@ use super::{LONGEST_AXIS, choices, names};
 use crate::backend::cuda::examples::{LAYOUTS, choices_on, problem};
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::{Slot, Spec};
-use crate::backend::cuda::plan::{Place, Program, Resources};
+use crate::backend::cuda::plan::{Launch, Place, Program, Resources};
 use crate::problem::{Matrix, Precision, Problem};
 use crate::tensor::DType::{self, Bf16, F16, F32, F64};
 
@@ -65,9 +65,25 @@ fn each_regime_has_its_family() {
 #[test]
 fn ragged_products_stay_on_tensor_cores() {
     let (name, program) = best(&Gpu::H100, &problem(Bf16, [1, 3333, 3333, 3333], "nn"));
-    let specs: Vec<_> = program.launches.iter().map(|launch| launch.spec).collect();
-    assert!(matches!(specs[..], [Spec::Repack(_), Spec::Repack(_), Spec::Wgmma(_)]), "{name}");
+    assert!(name.starts_with("wgmma") && program.launches[0].spec.prepares(), "{name}");
     assert_eq!(kind(&Gpu::H100, &problem(Bf16, [1, 13, 4001, 4001], "nt")), "mma-ragged");
+}
+
+#[test]
+fn both_factors_are_prepared_in_one_launch() {
+    for (gpu, input) in [Gpu::H100, Gpu::A100].iter().flat_map(|gpu| [(gpu, Bf16), (gpu, F32)]) {
+        let program = best(gpu, &problem(input, [1, 3333, 5555, 1111], "nt")).1;
+        let [preparing, product] = &program.launches[..] else { panic!("{program:?}") };
+        let sources = preparing.jobs().map(|job| job.array(Slot::A).unwrap().place);
+        assert!(matches!(
+            sources.collect::<Vec<_>>()[..],
+            [Place::A, Place::B] | [Place::B, Place::A]
+        ));
+        assert_eq!(preparing.all_blocks(), preparing.jobs().map(|job| job.blocks).sum());
+        // A split product's fallback has no blocks of its own.
+        assert_eq!(product.second_job.is_some(), input == F32);
+        assert_eq!(product.all_blocks(), product.blocks);
+    }
 }
 
 #[test]
@@ -88,14 +104,11 @@ fn every_product_has_a_kernel_that_fits_the_gpu() {
                         && choice.seconds.is_finite()
                 );
                 assert!(choice.program.workspace_bytes <= gpu.most_workspace_bytes());
-                let fits = |spec: Spec| spec.block().shared_bytes <= gpu.block_shared_bytes;
-                assert!(
-                    choice
-                        .program
-                        .launches
-                        .iter()
-                        .all(|launch| launch.blocks > 0 && fits(launch.spec))
-                );
+                let fits = |launch: &Launch| {
+                    launch.blocks > 0
+                        && launch.source().block().shared_bytes <= gpu.block_shared_bytes
+                };
+                assert!(choice.program.launches.iter().all(fits));
             }
         }
     }

@@ -8,7 +8,6 @@ use crate::backend::cuda::kernels::Slot;
 use crate::backend::cuda::kernels::access::{Axis, Run};
 use crate::backend::cuda::kernels::order::Tile;
 use crate::backend::cuda::ptx::memory::{load, start_copy, store};
-use crate::backend::cuda::ptx::threads::thread;
 use crate::backend::cuda::ptx::{Flag, Long, Word, pack, unpack};
 use crate::tensor::DType;
 
@@ -52,7 +51,8 @@ impl Loader {
                 .map(move |along| (along, across))
         });
 
-        let (along, across) = (thread() % threads_along * access.width, thread() / threads_along);
+        let member = spec.shape.member();
+        let (along, across) = (member % threads_along * access.width, member / threads_along);
         let (line, depth) = access.axis.first(along, across);
         let (start, end) = tile.depth_range();
         let (stride, stride_across) = access.strides(slot);

@@ -9,15 +9,15 @@ mod shared_tile;
 use self::loader::Loader;
 use self::shared_tile::SharedTile;
 use super::access::Access;
-use super::arguments::Slot;
+use super::arguments::in_second_job;
 use super::order::Tile;
 use super::output::{Output, OutputSpec, Patch};
-use super::split::{Team, store_or_mark};
-use crate::backend::cuda::ptx::memory::{commit_copies, load, shared_base, wait_for_copies};
+use super::split::unscale;
+use crate::backend::cuda::ptx::memory::{commit_copies, shared_base, wait_for_copies};
 use crate::backend::cuda::ptx::threads::{
-    NamedBarrier, WARP, block, sync_block, thread, wait_for_earlier_kernels,
+    NamedBarrier, WARP, block, thread, wait_for_earlier_kernels,
 };
-use crate::backend::cuda::ptx::{Block, Flag, Real, Word, exit_if, for_each};
+use crate::backend::cuda::ptx::{Block, Real, Word, either, for_each};
 use crate::tensor::DType;
 
 /// The unit that multiplies.
@@ -54,8 +54,6 @@ pub(crate) struct Spec {
     pub accesses: [Access; 2],
     /// Whether it copies with `cp.async`. Through registers, it has two stages.
     pub copies_asynchronously: bool,
-    /// Whether it takes only the tiles that are marked in [`Slot::Notes`].
-    pub only_marked_tiles: bool,
     pub output: OutputSpec,
 }
 
@@ -64,13 +62,18 @@ impl Shape {
         self.warps[0] * self.warps[1] * WARP
     }
 
+    /// The thread's index among those of its tile.
+    fn member(&self) -> Word {
+        thread() % self.threads()
+    }
+
     fn warp_lines(&self) -> [u32; 2] {
         [0, 1].map(|side| self.lines[side] / self.warps[side])
     }
 
     /// Where this thread's warp starts in the tile.
     fn warp_corner(&self) -> [Word; 2] {
-        let (warp, [rows, cols]) = (thread() / WARP, self.warp_lines());
+        let (warp, [rows, cols]) = (self.member() / WARP, self.warp_lines());
         [warp / self.warps[1] * rows, warp % self.warps[1] * cols]
     }
 }
@@ -135,49 +138,79 @@ trait Multiplier {
     }
 }
 
-pub(super) fn generate(spec: &Spec) {
-    let tile = Tile::locate(block());
-    let corner = [tile.row * spec.shape.lines[0], tile.col * spec.shape.lines[1]];
-    let loaders = [0, 1].map(|side| Loader::new(spec, side, &tile, corner[side]));
+/// What the threads of one tile have to themselves.
+#[derive(Clone, Copy)]
+pub(super) struct Bench {
+    pub shared: Word,
+    pub barrier: NamedBarrier,
+}
+
+/// A split product leaves the tiles that it doubts to `fallback`, on the same threads.
+pub(super) fn generate(spec: &Spec, fallback: Option<&Spec>) {
+    let locate = || {
+        let tile = Tile::locate(block());
+        (tile, [tile.row * spec.shape.lines[0], tile.col * spec.shape.lines[1]])
+    };
+    let barrier = NamedBarrier { id: Word::ZERO, threads: spec.shape.threads() };
+    let bench = Bench { shared: shared_base(), barrier };
+    let (tile, corner) = locate();
+    let (multiplier, patch) = sum_tile(spec, &tile, corner, bench, wait_for_earlier_kernels);
+    // Located again, so that the main loop need not keep the tile in registers.
+    let (tile, corner) = locate();
+    let write = |patch: &Patch| Output::new(spec.output, &tile).write(patch);
+    let Some((cross_sums, fallback)) = multiplier.cross_sums().zip(fallback) else {
+        return write(&patch);
+    };
+    let (values, is_doubtful) = unscale(&tile, &patch, &cross_sums, barrier);
+    either(
+        is_doubtful,
+        || redo_tile(fallback, &tile, corner, bench),
+        || write(&Patch { values, ..patch }),
+    );
+}
+
+/// Multiplies and stores one tile with the factors of the launch's second job. No thread may still
+/// be using the bench's memory.
+pub(super) fn redo_tile(spec: &Spec, tile: &Tile, corner: [Word; 2], bench: Bench) {
+    in_second_job(|| {
+        let (_, patch) = sum_tile(spec, tile, corner, bench, || ());
+        Output::new(spec.output, tile).write(&patch);
+    });
+}
+
+/// The sums of the tile that starts at this row and column of C.
+fn sum_tile(
+    spec: &Spec,
+    tile: &Tile,
+    corner: [Word; 2],
+    bench: Bench,
+    before_reading: impl FnOnce(),
+) -> (Box<dyn Multiplier>, Patch) {
+    let loaders = [0, 1].map(|side| Loader::new(spec, side, tile, corner[side]));
     let multiplier: Box<dyn Multiplier> = match spec.unit {
         Unit::Fma => Box::new(fma::OuterProducts::new(spec)),
         _ => Box::new(mma::TensorCores::new(spec)),
     };
-    wait_for_earlier_kernels();
-    if spec.only_marked_tiles {
-        let mark = Slot::Notes.at(Slot::Notes.origin_of_part(&tile), tile.row, tile.col);
-        exit_if(load(mark, 4, Flag::ALWAYS)[0].equals(0));
-    }
-    multiply_tile(spec, &tile, &Ring::new(spec, loaders), &*multiplier);
+    before_reading();
+    multiply_tile(spec, tile, &Ring::new(spec, loaders, bench), &*multiplier);
     let patch = multiplier.patch();
-    let patch = Patch { row: patch.row + corner[0], col: patch.col + corner[1], ..patch };
-    // Located again, so that the main loop need not keep the tile in registers.
-    let tile = Tile::locate(block());
-    let write = |patch: &Patch| Output::new(spec.output, &tile).write(patch);
-    if let Some(cross_sums) = multiplier.cross_sums() {
-        let barrier = NamedBarrier { id: Word::ZERO, threads: spec.shape.threads() };
-        let team = Team { barrier, position: [tile.row, tile.col] };
-        store_or_mark(&tile, &team, (&patch, &cross_sums), |values| {
-            write(&Patch { values, ..patch.clone() })
-        });
-    } else {
-        write(&patch);
-    }
+    (multiplier, Patch { row: patch.row + corner[0], col: patch.col + corner[1], ..patch })
 }
 
 /// The ring of stages, each known by its offset in shared memory.
 struct Ring<'a> {
     spec: &'a Spec,
     loaders: [Loader; 2],
+    bench: Bench,
     reading: Word,
     writing: Word,
 }
 
 impl<'a> Ring<'a> {
     /// Starts to fill all stages but the last.
-    fn new(spec: &'a Spec, loaders: [Loader; 2]) -> Self {
-        let ring =
-            Self { spec, loaders, reading: Word::ZERO.variable(), writing: Word::ZERO.variable() };
+    fn new(spec: &'a Spec, loaders: [Loader; 2], bench: Bench) -> Self {
+        let [reading, writing] = [(); 2].map(|()| Word::ZERO.variable());
+        let ring = Self { spec, loaders, bench, reading, writing };
         for stage in 1..spec.stages() {
             ring.start_copies((0, 1));
             ring.finish_copies();
@@ -187,7 +220,7 @@ impl<'a> Ring<'a> {
     }
 
     fn tiles(&self, stage: Word) -> [Word; 2] {
-        let start = shared_base() + stage;
+        let start = self.bench.shared + stage;
         [start, start + self.spec.factor_bytes(0)]
     }
 
@@ -209,7 +242,7 @@ impl<'a> Ring<'a> {
         if self.spec.copies_asynchronously {
             wait_for_copies(pending);
         }
-        sync_block();
+        self.bench.barrier.wait();
     }
 
     /// The stage that was read is the next to be filled, once all warps are done with it.

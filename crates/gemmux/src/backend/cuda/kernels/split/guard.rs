@@ -7,9 +7,9 @@ use crate::backend::cuda::kernels::Slot;
 use crate::backend::cuda::kernels::arguments::argument;
 use crate::backend::cuda::kernels::order::Tile;
 use crate::backend::cuda::kernels::output::Patch;
-use crate::backend::cuda::ptx::memory::{load, store};
-use crate::backend::cuda::ptx::threads::{NamedBarrier, thread};
-use crate::backend::cuda::ptx::{Flag, Real, Word, when};
+use crate::backend::cuda::ptx::memory::load;
+use crate::backend::cuda::ptx::threads::NamedBarrier;
+use crate::backend::cuda::ptx::{Flag, Real, Word};
 
 struct Line {
     exponent: Word,
@@ -35,37 +35,14 @@ fn read_lines(slot: Slot, tile: &Tile, first: Word, offsets: &[u32], total: Word
     offsets.iter().map(line).collect()
 }
 
-/// The threads that hold one tile of the FMA kernel.
-pub(in super::super) struct Team {
-    pub barrier: NamedBarrier,
-    /// The tile's row and column among the tiles.
-    pub position: [Word; 2],
-}
-
-/// Stores the team's true sums if all can be trusted, and else marks its tile for the FMA kernel.
-/// `cross_sums` are the parts of the patch's sums that have a low factor, before their scaling.
-pub(in super::super) fn store_or_mark(
+/// The patch's true sums, and whether any thread at the barrier has one in doubt. Their tile must
+/// then go to the FMA kernel. `cross_sums` are the parts that have a low factor, before their scaling.
+pub(in super::super) fn unscale(
     tile: &Tile,
-    team: &Team,
-    (patch, cross_sums): (&Patch, &[Vec<Real>]),
-    store_sums: impl FnOnce(Vec<Vec<Real>>),
-) {
-    let (values, is_doubtful) = unscale(tile, patch, cross_sums);
-    let is_doubtful = team.barrier.any(is_doubtful);
-    let mark = Slot::Notes.at(Slot::Notes.origin_of_part(tile), team.position[0], team.position[1]);
-    // The first thread holds the tile's first element.
-    let is_inside = patch.row.below(argument!(m)) & patch.col.below(argument!(n));
-    store(
-        mark,
-        4,
-        &[is_doubtful.select(1, 0)],
-        is_inside & (thread() % team.barrier.threads).equals(0),
-    );
-    when(!is_doubtful, || store_sums(values));
-}
-
-/// The patch's true sums, and whether any of them is in doubt.
-fn unscale(tile: &Tile, patch: &Patch, cross_sums: &[Vec<Real>]) -> (Vec<Vec<Real>>, Flag) {
+    patch: &Patch,
+    cross_sums: &[Vec<Real>],
+    team: NamedBarrier,
+) -> (Vec<Vec<Real>>, Flag) {
     let rows = read_lines(Slot::ScalesOfA, tile, patch.row, &patch.rows, argument!(m));
     let cols = read_lines(Slot::ScalesOfB, tile, patch.col, &patch.cols, argument!(n));
     let mut is_doubtful = Flag::constant(false);
@@ -82,5 +59,5 @@ fn unscale(tile: &Tile, patch: &Patch, cross_sums: &[Vec<Real>]) -> (Vec<Vec<Rea
             *sum = *sum * Real::Single(half << 23) * Real::Single((exponents - half) << 23);
         }
     }
-    (values, is_doubtful)
+    (values, team.any(is_doubtful))
 }

@@ -9,7 +9,7 @@ mod guard;
 mod model;
 mod pass;
 
-pub(super) use guard::{Team, store_or_mark};
+pub(super) use guard::unscale;
 pub(super) use pass::generate;
 pub(crate) use pass::{Pass, Spec};
 

@@ -12,7 +12,7 @@ use crate::backend::cuda::kernels::arguments::{Slot, argument};
 use crate::backend::cuda::kernels::order::Tile;
 use crate::backend::cuda::ptx::memory::{atomic_add, atomic_max, load, shared_base, store};
 use crate::backend::cuda::ptx::threads::{
-    block, let_next_kernel_start, sync_block, thread, wait_for_earlier_kernels,
+    let_next_kernel_start, sync_block, thread, wait_for_earlier_kernels,
 };
 use crate::backend::cuda::ptx::{Block, Flag, Long, Real, Word, for_each, pack, unpack, when};
 use crate::tensor::DType;
@@ -70,8 +70,8 @@ struct Strip<'a> {
     first_depth: Word,
 }
 
-pub(in super::super) fn generate(spec: &Spec) {
-    let tile = Tile::locate(block());
+pub(in super::super) fn generate(spec: &Spec, block: Word) {
+    let tile = Tile::locate(block);
     let (along, across) =
         (thread() % spec.threads_along * Spec::RUN, thread() / spec.threads_along);
     let (local_line, first_depth) = spec.access.axis.first(along, across);

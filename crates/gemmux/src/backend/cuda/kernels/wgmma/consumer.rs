@@ -1,13 +1,14 @@
 //! The warpgroups that multiply.
 
+use super::reroute::Doubts;
 use super::ring::{Cursor, Ring};
 use super::store::{Corner, finish_stores, store_tile};
 use super::{Assignment, Method, Spec, WARPS_IN_A_GROUP};
-use crate::backend::cuda::kernels::Axis;
 use crate::backend::cuda::kernels::arguments::argument;
 use crate::backend::cuda::kernels::order::Tile;
 use crate::backend::cuda::kernels::output::Output;
-use crate::backend::cuda::kernels::split::{LOW_PART_SCALE, Team, store_or_mark};
+use crate::backend::cuda::kernels::split::{LOW_PART_SCALE, unscale};
+use crate::backend::cuda::kernels::{Axis, pipelined};
 use crate::backend::cuda::ptx::hopper::{
     SharedFactor, WARPGROUP, begin_products, commit_products, multiply, wait_for_products,
 };
@@ -28,14 +29,20 @@ struct Consumer<'a> {
     first_row: Word,
 }
 
-pub(super) fn run(spec: &Spec, assignment: &Assignment, ring: &Ring, warp: Word) {
+pub(super) fn run(
+    spec: &Spec,
+    fallback: Option<&pipelined::Spec>,
+    assignment: &Assignment,
+    ring: &Ring,
+    warp: Word,
+) {
     let (shape, group) = (&spec.shape, warp / WARPS_IN_A_GROUP);
-    let first_row = if shape.alternates { Word::ZERO } else { group * shape.consumer_rows };
+    let first_row = shape.first_row_of(group);
     let consumer = Consumer { spec, ring, cursor: ring.cursor(), first_row };
     let steps = argument!(part_depth) / spec.method.depth();
-    let Assignment { mut first_item, mut item_step, .. } = *assignment;
+    let (first_item, item_step) = assignment.items_of(shape, group);
+    let doubts = Doubts::new(spec, assignment, group);
     if shape.alternates {
-        (first_item, item_step) = (first_item + group * item_step, item_step * 2);
         ring.skip(consumer.cursor, group * steps);
     }
     let turn = |group: Word| NamedBarrier { id: group + 1, threads: 2 * WARPGROUP };
@@ -72,11 +79,12 @@ pub(super) fn run(spec: &Spec, assignment: &Assignment, ring: &Ring, warp: Word)
             }
             Method::Split => {
                 let sums = consumer.multiply_split_tile(steps, pass_turn);
-                store_split_tile(spec, &output, &corner, sums, group);
+                store_split_tile(spec, &output, &corner, sums, &doubts);
             }
         }
     });
     finish_stores(spec);
+    fallback.inspect(|fallback| doubts.redo(fallback));
 }
 
 fn store_split_tile(
@@ -84,14 +92,13 @@ fn store_split_tile(
     output: &Output,
     corner: &Corner,
     [sums, cross]: [Vec<Real>; 2],
-    group: Word,
+    doubts: &Doubts<'_>,
 ) {
-    let team = Team {
-        barrier: NamedBarrier { id: group + 3, threads: WARPGROUP },
-        position: [corner.row / PRODUCT_ROWS, corner.col / spec.shape.cols],
-    };
     let patch = |sums| corner.patch(0, 0..spec.shape.cols, sums);
-    store_or_mark(&corner.tile, &team, (&patch(&sums), &patch(&cross).values), |values| {
+    let (values, is_doubtful) =
+        unscale(&corner.tile, &patch(&sums), &patch(&cross).values, doubts.barrier());
+    doubts.note(&corner.tile, is_doubtful);
+    when(!is_doubtful, || {
         let in_register_order = |index: usize| values[index / 2 % 2][index / 4 * 2 + index % 2];
         store_tile(spec, output, corner, &[(0..sums.len()).map(in_register_order).collect()]);
     });

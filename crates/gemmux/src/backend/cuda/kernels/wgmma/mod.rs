@@ -3,6 +3,8 @@
 
 mod consumer;
 mod producer;
+mod realign;
+mod reroute;
 mod ring;
 mod spec;
 mod store;
@@ -12,6 +14,7 @@ pub(crate) use spec::{Method, Shape, Spec, Store};
 use self::ring::Ring;
 use super::arguments::argument;
 use super::order::Tile;
+use super::pipelined;
 use crate::backend::cuda::ptx::hopper::{
     WARPGROUP, claim_registers, cluster_rank, one_lane, release_registers, sync_cluster,
 };
@@ -41,6 +44,14 @@ impl Assignment {
         }
     }
 
+    /// A consumer's first item, and the step to its next.
+    fn items_of(&self, shape: &Shape, group: Word) -> (Word, Word) {
+        match shape.alternates {
+            true => (self.first_item + group * self.item_step, self.item_step * 2),
+            false => (self.first_item, self.item_step),
+        }
+    }
+
     /// The block's first row and column of C.
     fn corner(&self, shape: &Shape, tile: &Tile) -> [Word; 2] {
         let (index, last) = ([tile.row, tile.col], [argument!(last_row), argument!(last_col)]);
@@ -49,7 +60,8 @@ impl Assignment {
     }
 }
 
-pub(super) fn generate(spec: &Spec) {
+/// A split product leaves the tiles that it doubts to `fallback`.
+pub(super) fn generate(spec: &Spec, fallback: Option<&pipelined::Spec>) {
     let shape = &spec.shape;
     let (warp, assignment, ring) = (warp(), Assignment::new(shape), Ring::new(spec));
     let in_producer = |body: &dyn Fn()| {
@@ -68,7 +80,7 @@ pub(super) fn generate(spec: &Spec) {
     let registers = shape.registers();
     let consume = || {
         registers.inspect(|&(_, consumer)| claim_registers(consumer));
-        consumer::run(spec, &assignment, &ring, warp);
+        consumer::run(spec, fallback, &assignment, &ring, warp);
     };
     let produce = || {
         registers.inspect(|&(producer, _)| release_registers(producer));

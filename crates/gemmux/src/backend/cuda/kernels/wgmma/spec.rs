@@ -2,9 +2,9 @@
 
 use super::WARPS_IN_A_GROUP;
 use crate::backend::cuda::kernels::{Axis, BiasKind, OutputSpec};
-use crate::backend::cuda::ptx::Block;
 use crate::backend::cuda::ptx::hopper::{Barrier, SharedFactor, WARPGROUP};
 use crate::backend::cuda::ptx::threads::WARP;
+use crate::backend::cuda::ptx::{Block, Word};
 use crate::tensor::DType;
 
 /// A multiprocessor's shared memory, and what the driver keeps of it for each block.
@@ -43,7 +43,7 @@ pub(crate) enum Store {
     /// Through shared memory and the TMA, for a C that is aligned and contiguous along this axis:
     /// `Depth` stands for its rows, and `Lines`, with 16-bit elements only, for its columns.
     Tma(Axis),
-    /// Through shared memory, so that a warp stores neighbours in rows at any alignment.
+    /// Through shared memory, so that a warp stores whole sectors of rows at any alignment.
     Staged,
     Direct,
 }
@@ -70,6 +70,11 @@ impl Shape {
 
     pub(super) fn consumers_of_a_tile(&self) -> u32 {
         if self.alternates { 1 } else { self.consumers }
+    }
+
+    /// A consumer's first row in a tile.
+    pub(super) fn first_row_of(&self, group: Word) -> Word {
+        if self.alternates { Word::ZERO } else { group * self.consumer_rows }
     }
 
     /// The blocks that have the same lines of a factor.
@@ -181,7 +186,7 @@ impl Spec {
     fn fewest_buffers(&self) -> u32 {
         match self.store {
             Store::Tma(_) => self.chunks().min(2),
-            Store::Staged => 1,
+            Store::Staged => 2,
             Store::Direct => 0,
         }
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::realign::Rows;
 use super::{Spec, Store};
 use crate::backend::cuda::kernels::Axis;
 use crate::backend::cuda::kernels::order::Tile;
@@ -10,9 +11,9 @@ use crate::backend::cuda::ptx::hopper::{
     TensorMap, one_lane, publish_shared_writes, wait_for_stores,
 };
 use crate::backend::cuda::ptx::matrix::store_matrices;
-use crate::backend::cuda::ptx::memory::{load, shared_base, store};
-use crate::backend::cuda::ptx::threads::{WARP, lane, sync_warp};
-use crate::backend::cuda::ptx::{Flag, Real, Word, for_each, pack};
+use crate::backend::cuda::ptx::memory::{shared_base, store};
+use crate::backend::cuda::ptx::threads::{lane, sync_warp};
+use crate::backend::cuda::ptx::{Flag, Real, Word, pack};
 
 /// Where a warp's first rows are in C.
 pub(super) struct Corner {
@@ -41,15 +42,15 @@ impl Corner {
 }
 
 /// A chunk in shared memory, swizzled as the TMA expects for rows of its length.
-struct Buffer {
-    start: Word,
+pub(super) struct Buffer {
+    pub start: Word,
     /// See [`Store::Tma`].
     axis: Axis,
-    row_bytes: u32,
+    pub row_bytes: u32,
 }
 
 impl Buffer {
-    fn offset(&self, row: Word, byte: Word) -> Word {
+    pub fn offset(&self, row: Word, byte: Word) -> Word {
         let offset = row * self.row_bytes + byte;
         offset ^ ((offset >> 3) & (self.row_bytes - 16))
     }
@@ -76,28 +77,32 @@ pub(super) fn store_tile(spec: &Spec, output: &Output, corner: &Corner, sums: &[
             continue;
         }
         let values = output.finish(&patch);
-        let start = first_buffer + index % buffers * chunk_bytes;
         let axis = if let Store::Tma(axis) = spec.store { axis } else { Axis::Depth };
         let row_bytes = axis.first(Spec::CHUNK_ROWS, cols).0 * spec.output.dtype.size() as u32;
-        let buffer = Buffer { start, axis, row_bytes };
-        if spec.store != Store::Staged {
-            // A tile starts again at the first buffer, which may have been used out of turn.
-            let out_of_turn = index == 0 && !spec.chunks().is_multiple_of(buffers);
-            wait_for_stores(if out_of_turn { 0 } else { buffers - 1 });
+        let buffer = |turn: u32| Buffer {
+            start: first_buffer + turn % buffers * chunk_bytes,
+            axis,
+            row_bytes,
+        };
+        let fill_buffer = |turn| {
+            sync_warp();
+            fill(spec, &buffer(turn), &values);
+        };
+        let row = corner.row + row;
+        if spec.store == Store::Staged {
+            let rows = Rows { spec, output, first_buffer: &buffer(0), row, col: corner.col };
+            rows.copy_out(col / cols, || fill_buffer(col / cols));
+            continue;
         }
+        // A tile starts again at the first buffer, which may have been used out of turn.
+        let out_of_turn = index == 0 && !spec.chunks().is_multiple_of(buffers);
+        wait_for_stores(if out_of_turn { 0 } else { buffers - 1 });
+        fill_buffer(index);
+        publish_shared_writes();
         sync_warp();
-        fill(spec, &buffer, &values);
-        let (row, col) = (corner.row + row, corner.col + col);
-        if spec.store != Store::Staged {
-            publish_shared_writes();
-            sync_warp();
-            let (along, across) = axis.first(row, col);
-            let place = [along, across, corner.tile.inner, corner.tile.outer + corner.tile.part];
-            TensorMap::argument(spec.map_of_c()).store(buffer.start, place, one_lane());
-        } else {
-            sync_warp();
-            copy_out(spec, output, &buffer, row, col);
-        }
+        let (along, across) = axis.first(row, corner.col + col);
+        let place = [along, across, corner.tile.inner, corner.tile.outer + corner.tile.part];
+        TensorMap::argument(spec.map_of_c()).store(buffer(index).start, place, one_lane());
     }
 }
 
@@ -128,24 +133,4 @@ fn fill(spec: &Spec, buffer: &Buffer, values: &[Vec<Real>]) {
             store(address, 8, &pair(half as usize, index), Flag::ALWAYS);
         }
     }
-}
-
-/// Stores with neighbouring lanes on neighbouring columns.
-fn copy_out(spec: &Spec, output: &Output, buffer: &Buffer, row: Word, col: Word) {
-    const ROWS_AT_ONCE: u32 = 8;
-    let (size, width) = (spec.output.dtype.size() as u32, spec.output.width);
-    let across = (spec.chunk_cols() / width).min(WARP);
-    let (lane_row, lane_col) = (lane() / across, lane() % across * width);
-    let cols: Vec<_> = (0..spec.chunk_cols()).step_by((across * width) as usize).collect();
-    let rows: Vec<_> = (0..ROWS_AT_ONCE).step_by((WARP / across) as usize).collect();
-    for_each(Word::ZERO, Spec::CHUNK_ROWS.into(), ROWS_AT_ONCE, |first_row| {
-        let lane_row = lane_row + first_row;
-        let offset = buffer.offset(lane_row, lane_col * size);
-        let element =
-            |row, col| load(buffer.beyond(offset, row, col * size), width * size, Flag::ALWAYS);
-        let elements = rows.iter().map(|&row| cols.iter().map(|&col| element(row, col)).collect());
-        for (&down, elements) in rows.iter().zip(elements.collect::<Vec<Vec<_>>>()) {
-            output.store_row(row + lane_row + down, col + lane_col, &cols, &elements);
-        }
-    });
 }
