@@ -29,6 +29,11 @@ impl Gpu {
         }
     }
 
+    /// Whether its f64 tensor cores are as fast as its multiply-adds in f32.
+    pub fn widens_f32(&self) -> bool {
+        self.mma_rate(DType::F64) >= Some(self.fma_rate(DType::F32))
+    }
+
     /// The scratch memory that one queue may keep.
     pub fn most_workspace_bytes(&self) -> usize {
         (self.memory_bytes / 16).min(2 << 30)

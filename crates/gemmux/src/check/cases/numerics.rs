@@ -1,8 +1,8 @@
 //! Data that tempts a kernel to break a promise: Inf and NaN, operands that must not be read, and
 //! magnitudes that a method of scaling or splitting loses.
 
-use super::Suite;
-use super::builder::{ALIGNED, DENSE, Shape, Variant, any_spacings, batch, single};
+use super::builder::{ALIGNED, DENSE, ODD, Shape, Variant, any_spacings, batch, single};
+use super::{LARGE, Suite};
 use crate::check::case::Case;
 use crate::check::values::Random;
 use crate::check::values::Values::{
@@ -49,6 +49,7 @@ pub(super) fn add(suite: &mut Suite, dtype: DType) {
     if dtype == DType::F32 {
         add_f32_ranges(suite, random);
         add_f32_exact(suite, random);
+        add_f32_many_tiles(suite);
     }
 }
 
@@ -141,5 +142,26 @@ fn add_f32_exact(suite: &mut Suite, random: &mut Random) {
     for (a, b) in [(Integers(65_535), Integers(4)), (Integers(60), Integers(4100))] {
         let case = Variant::default().case(DType::F32, single(256, 256, 16), ALIGNED);
         suite.add("f32-exact", case.with_factors(a, b).exact());
+    }
+}
+
+/// A persistent kernel takes several tiles each, and reroutes none, some or all of them.
+fn add_f32_many_tiles(suite: &mut Suite) {
+    let ([nn, nt, ..], [accumulating, ..]) = (Variant::plain(), Variant::fused(DType::F32));
+    let case = |variant: Variant, spacings, a, b| {
+        let case = variant.case(DType::F32, single(2600, 2312, 264), spacings);
+        Case { is_sampled: true, ..case.with_factors(a, b).with_addends(ORDINARY) }
+    };
+    suite.add("many-tiles", case(nt, ALIGNED, Integers(90), Integers(90)).exact());
+    suite.add(LARGE, case(nn, DENSE, ORDINARY, Diagonal(1.0)).exact());
+    let pairs = [
+        (Positive, Positive),
+        (Positive, Diagonal(1.0)),
+        (NonFinite, Positive),
+        (Graded(1), Graded(-1)),
+    ];
+    for (a, b) in pairs {
+        suite.add(LARGE, case(nt, ALIGNED, a, b));
+        suite.add(LARGE, case(accumulating, ODD, a, b));
     }
 }

@@ -59,6 +59,7 @@ pub enum TensorMapSwizzle {
 #[repr(u32)]
 pub enum TensorMapL2Promotion {
     None = 0,
+    Bytes128 = 2,
     Bytes256 = 3,
 }
 

@@ -28,6 +28,12 @@ pub(crate) fn encode(map: &Map, origin: u64) -> Result<TensorMap> {
         64 => Swizzle::Bytes64,
         _ => Swizzle::Bytes128,
     };
+    let promotion = match map.streams {
+        true => Promotion::Bytes256,
+        // The next box wants the rest of the line.
+        false if array.straddles_cache_lines(map.axis) => Promotion::Bytes128,
+        false => Promotion::None,
+    };
     let mut encoded = TensorMap::default();
     // SAFETY: the lists have the lengths for four axes. The address is checked, and not followed.
     let code = unsafe {
@@ -42,7 +48,7 @@ pub(crate) fn encode(map: &Map, origin: u64) -> Result<TensorMap> {
             [1; 4].as_ptr(),
             sys::TENSOR_MAP_INTERLEAVE_NONE,
             swizzle,
-            if map.streams { Promotion::Bytes256 } else { Promotion::None },
+            promotion,
             sys::TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     };

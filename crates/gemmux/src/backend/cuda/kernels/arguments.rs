@@ -36,6 +36,7 @@ pub(crate) struct Arguments {
     /// The row and the column beyond which no tile of `wgmma` starts.
     pub last_row: u32,
     pub last_col: u32,
+    /// Of this job, which may share the grid with another.
     pub blocks: u32,
     pub order: Order,
 }

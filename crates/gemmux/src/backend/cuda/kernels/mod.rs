@@ -34,7 +34,7 @@ pub(super) enum Spec {
 }
 
 /// One compiled kernel. A launch costs the host 2 us, so it may have a second job, with arguments
-/// of its own. Two factors are prepared side by side, and the FMA kernel stands by in a split product.
+/// of its own. Two factors are prepared side by side, and a fallback stands by in a split product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Source {
     pub first: Spec,

@@ -1,6 +1,7 @@
 //! From a product and a family of kernels to launches, without any hardware.
 
 mod builder;
+mod launches;
 mod product;
 mod split;
 

@@ -44,6 +44,8 @@ pub(crate) struct Product {
     pub is_scaled: bool,
     pub reads_c: bool,
     pub activation: Option<Activation>,
+    /// Of C in all the matrices of a launch, before any cut into panels.
+    pub all_elements: f64,
 }
 
 impl Array {
@@ -106,6 +108,11 @@ impl Array {
         self.has_aligned_rows(axis, Alignment::MAX)
             && !self.repeats_itself()
             && strides.into_iter().all(fits)
+    }
+
+    /// Whether its rows along `axis` start within cache lines.
+    pub fn straddles_cache_lines(&self, axis: Axis) -> bool {
+        !(self.along(axis).row_stride.unsigned_abs() * self.dtype.size()).is_multiple_of(128)
     }
 
     /// Whether a row or column is broadcast, which a copy would expand.
@@ -187,6 +194,10 @@ impl Product {
             is_scaled: true,
             reads_c: epilogue.reads_c,
             activation: epilogue.activation,
+            all_elements: [problem.m(), problem.n(), grid.inner.len, grid.outer.len]
+                .iter()
+                .map(|&len| len as f64)
+                .product(),
         }
     }
 

@@ -1,9 +1,13 @@
 //! The launches of an f32 product from f16 parts: one splits both factors, and one multiplies, with
-//! the FMA kernel standing by for the tiles in doubt.
+//! IEEE multiply-adds standing by for the tiles in doubt.
 
-use super::builder::{Builder, Parts, bare_launch};
+use super::builder::Builder;
+use super::launches::{Parts, bare_launch, pipelined_launch, wgmma_launch};
 use super::{Array, Family, Launch, Product};
+use crate::backend::cuda::gpu::Gpu;
+use crate::backend::cuda::kernels::pipelined::Unit;
 use crate::backend::cuda::kernels::split::{self, Pass};
+use crate::backend::cuda::kernels::wgmma::Method;
 use crate::backend::cuda::kernels::{Axis, Slot, Spec, pipelined};
 use crate::problem::Matrix;
 use crate::tensor::DType;
@@ -20,31 +24,65 @@ struct SplitFactor {
     convert: Launch,
 }
 
+impl Family {
+    /// Its choices among [`split::TERMS`]. There are none unless it splits.
+    pub(super) fn terms(self) -> &'static [u32] {
+        match self {
+            Self::Wgmma(Method::Split, _) => &split::TERMS,
+            Self::Pipelined(Unit::SplitMma, _) => &split::TERMS[2..],
+            _ => &[],
+        }
+    }
+
+    /// For each choice of terms, the fewest parts of k with which a split product is accurate enough.
+    pub fn accurate_splits(self, product: &Product, gpu: &Gpu) -> impl Iterator<Item = usize> {
+        let k = product.depth();
+        let is_enough =
+            move |terms, most| is_accurate(product, terms, Parts::new(k, self.tile().1, most), gpu);
+        // Beyond this, more parts add to the error.
+        let useful = (k as f64).cbrt() as usize;
+        self.terms()
+            .iter()
+            .filter_map(move |&terms| (1..useful).find(|&most| is_enough(terms, most)))
+    }
+}
+
+fn is_accurate(product: &Product, terms: u32, parts: Parts, gpu: &Gpu) -> bool {
+    let k = product.depth();
+    split::expected_error(k, terms, parts.count)
+        <= split::sgemm_error(k, product.all_elements, gpu.multiprocessors)
+}
+
 impl Builder<'_> {
     pub fn split_product(&mut self, product: &Product, family: Family, parts: Parts) -> Option<()> {
+        let terms =
+            *family.terms().iter().find(|&&terms| is_accurate(product, terms, parts, self.gpu))?;
         let a = self.split_factor(product.factors[0], product.batch)?;
         let b = self.split_factor(product.factors[1], product.batch)?;
         self.push_together([a.measure, b.measure])?;
         self.push_together([Some(a.convert), Some(b.convert)])?;
 
         let of_planes = Product { factors: [a.planes, b.planes], ..*product };
-        // What a warpgroup or a block decides on together is one tile of the FMA kernel.
+        // What a warpgroup or a block decides on together is one tile of the fallback.
         let (launch, lines) = match family {
             Family::Wgmma(method, shape) => {
                 let lines = [shape.consumer_rows, shape.cols];
                 let tiles = [0, 1].map(|side| product.lines()[side].div_ceil(lines[side] as usize));
                 let marks =
                     self.allocate(DType::F32, tiles, Axis::Depth, product.batch, parts.count)?;
-                (self.wgmma(&of_planes, method, shape, parts)?.with(Slot::Notes, marks), lines)
+                let launch = wgmma_launch(self.gpu, &of_planes, method, Some(terms), shape, parts)?;
+                (launch.with(Slot::Notes, marks), lines)
             }
             Family::Pipelined(unit, shape) => {
-                (self.pipelined(&of_planes, unit, shape, parts)?, shape.lines)
+                (pipelined_launch(self.gpu, &of_planes, unit, shape, parts)?, shape.lines)
             }
             Family::Direct(_) => return None,
         };
-        let warps = [lines[0] / 32, 2];
-        let shape = pipelined::Shape { lines, depth: 8, warps, stages: 4, resident: 1 };
-        let fallback = self.pipelined(product, pipelined::Unit::Fma, shape, parts)?;
+        let (unit, depth, stages) =
+            if self.gpu.widens_f32() { (Unit::WideMma, 16, 3) } else { (Unit::Fma, 8, 4) };
+        let shape =
+            pipelined::Shape { lines, depth, warps: [lines[0] / 32, 2], stages, resident: 1 };
+        let fallback = pipelined_launch(self.gpu, product, unit, shape, parts)?;
         let launch = launch.with(Slot::ScalesOfA, a.records).with(Slot::ScalesOfB, b.records);
         self.push(launch.with_second_job(fallback))
     }
@@ -56,7 +94,11 @@ impl Builder<'_> {
             return None;
         }
         let access = source.access(split::Spec::RUN, split::Spec::RUN);
+        let products = batch[0] * batch[1];
+        // Strips as narrow as a cache line save a launch, if they are short or fill the GPU.
+        let fills_gpu = 8 * lines.div_ceil(32) * products >= 7 * self.gpu.multiprocessors;
         let threads_along = match access.axis {
+            Axis::Lines if fills_gpu || depth <= 512 => 8,
             Axis::Lines => 16,
             Axis::Depth if depth <= 2048 => 32,
             Axis::Depth => 256,
@@ -64,9 +106,10 @@ impl Builder<'_> {
         let spec = split::Spec { access, threads_along, pass: Pass::Both };
         let strips = lines.div_ceil(spec.lines() as usize);
         // One launch reads its strip again from the cache. Two can spread k over the whole GPU.
-        let (blocks, wanted) = (strips * batch[0] * batch[1], 8 * self.gpu.multiprocessors);
+        let (blocks, wanted) = (strips * products, 8 * self.gpu.multiprocessors);
         let steps = depth.div_ceil(spec.step() as usize);
-        let most_parts = if steps <= 4 || 4 * blocks >= wanted { 1 } else { wanted / blocks };
+        let is_one_launch = steps <= 4 || fills_gpu || 4 * blocks >= wanted;
+        let most_parts = if is_one_launch { 1 } else { wanted / blocks };
         let parts = Parts::new(depth, spec.step() as usize, most_parts);
 
         let planes = Array {

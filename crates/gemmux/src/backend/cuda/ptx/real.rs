@@ -102,6 +102,11 @@ impl Real {
         self.binary("min", limit)
     }
 
+    /// The larger value; NaN only if both are.
+    pub fn max(self, other: Self) -> Self {
+        self.binary("max", other)
+    }
+
     /// The larger value; NaN if `self` is.
     pub fn at_least(self, limit: f64) -> Self {
         if self.dtype() == DType::F32 && target() >= Target::Sm80 {

@@ -184,7 +184,7 @@ pub(super) fn families(gpu: &Gpu, input: DType, precision: Precision) -> Vec<Fam
         (_, Precision::Strict) => {}
         (DType::F32, Precision::Fast) => add(Unit::Mma, MMA_TF32),
         (DType::F32, Precision::Accurate) => {
-            if gpu.mma_rate(DType::F64) >= Some(gpu.fma_rate(input)) {
+            if gpu.widens_f32() {
                 add(Unit::WideMma, MMA_WIDE);
             }
             // Three products, with the splitting on top, must still beat one of multiply-adds.

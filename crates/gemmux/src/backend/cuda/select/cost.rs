@@ -6,7 +6,7 @@
 
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::Unit;
-use crate::backend::cuda::kernels::split::Pass;
+use crate::backend::cuda::kernels::split::{self, Pass};
 use crate::backend::cuda::kernels::wgmma::{Method, Store};
 use crate::backend::cuda::kernels::{
     Access, Axis, OutputSpec, Slot, Spec, direct, pipelined, wgmma,
@@ -30,6 +30,9 @@ const REPACK_START: f64 = 3610.0;
 const REPACK_EFFICIENCY: f64 = 0.806;
 const SPLIT_START: f64 = 2740.0;
 const SPLIT_EFFICIENCY: f64 = 0.918;
+const SPLIT_STEP_LATENCY: f64 = 1600.0;
+/// What a split product must gain to be worth the risk of being done again by its fallback.
+const SPLIT_RISK: f64 = 1.1;
 
 const WGMMA_START: f64 = 2460.0;
 /// More for a block that can't start beside one of the kernel before it, and for a cluster.
@@ -56,6 +59,11 @@ const WGMMA_TILE: f64 = 618.0;
 const WGMMA_TMA_STORE_PER_BYTE: f64 = 0.0223;
 const WGMMA_TRANSPOSED_STORE_PER_BYTE: f64 = 0.0581;
 const WGMMA_STAGED_STORE_PER_BYTE: f64 = 0.04;
+/// How much worse a partial sector is when two tiles write it, each in its own time.
+const WGMMA_SHARED_SECTOR: f64 = 9.0;
+/// How much longer a step takes for each further time that it moves sums to f32: where consumers
+/// share a tile, and where one is alone.
+const WGMMA_KEEPING: [f64; 2] = [0.015, 0.055];
 const WGMMA_UNSCALING: f64 = 0.213;
 /// How much longer a store takes with one warpgroup, beside the other one's products.
 const WGMMA_ALTERNATING_STORE: f64 = 1.68;
@@ -96,7 +104,9 @@ const DIRECT_L2_BYTES_PER_CYCLE: f64 = 43.0;
 
 pub(super) fn seconds(program: &Program, gpu: &Gpu) -> f64 {
     let cycles = program.launches.iter().map(|launch| Estimate { launch, gpu }.cycles());
-    cycles.sum::<f64>() / gpu.cycles_per_second
+    let splits = program.launches.iter().any(|launch| matches!(launch.spec, Spec::Split(_)));
+    let risk = if splits { SPLIT_RISK } else { 1.0 };
+    risk * cycles.sum::<f64>() / gpu.cycles_per_second
 }
 
 /// What the stores of one element cost.
@@ -126,23 +136,40 @@ impl Estimate<'_> {
             Spec::Wgmma(spec) => self.wgmma(spec),
             Spec::Pipelined(spec) => self.pipelined(spec),
             Spec::Direct(spec) => self.direct(spec),
-            Spec::Repack(_) => REPACK_START + self.preparing() / REPACK_EFFICIENCY,
-            Spec::Split(_) => SPLIT_START + self.preparing() / SPLIT_EFFICIENCY,
+            Spec::Repack(_) => {
+                let moving =
+                    self.jobs().map(|job| job.moving(Slot::A, 1.0) + job.moving(Slot::C, 1.0));
+                REPACK_START + moving.sum::<f64>() / REPACK_EFFICIENCY
+            }
+            Spec::Split(_) => {
+                let limits = self.jobs().filter_map(|job| match job.launch.spec {
+                    Spec::Split(spec) => Some(job.split(&spec)),
+                    _ => None,
+                });
+                let both = limits.fold([0.0; 2], |a, b| [a[0] + b[0], b[1].max(a[1])]);
+                SPLIT_START + overlapped(both)
+            }
         }
     }
 
-    /// What memory takes for the factors that the launch copies.
-    fn preparing(&self) -> f64 {
-        let moving = |launch: &Launch| {
-            let written = match launch.spec {
-                Spec::Split(spec) if spec.pass == Pass::Measure => 0.0,
-                Spec::Split(_) => 2.0,
-                _ => 1.0,
-            };
-            let job = Estimate { launch, gpu: self.gpu };
-            job.moving(Slot::A, 1.0) + job.moving(Slot::C, written)
+    fn jobs(&self) -> impl Iterator<Item = Self> {
+        self.launch.jobs().map(|launch| Self { launch, gpu: self.gpu })
+    }
+
+    /// What memory takes, and what one block does.
+    fn split(&self, spec: &split::Spec) -> [f64; 2] {
+        let (launch, resident) = (self.launch, spec.block().resident as usize);
+        let strips_at_once = (launch.blocks as usize).min(resident * self.gpu.multiprocessors);
+        let elements_at_once = strips_at_once * spec.lines() as usize * launch.sizes[2];
+        let stays_cached = elements_at_once * DType::F32.size() <= self.gpu.l2_bytes / 2;
+        let (passes, reads, planes) = match spec.pass {
+            Pass::Measure => (1.0, 1.0, 0.0),
+            Pass::Convert => (1.0, 1.0, 2.0),
+            Pass::Both => (2.0, if stays_cached { 1.0 } else { 2.0 }, 2.0),
         };
-        self.launch.jobs().map(moving).sum()
+        let moving = self.moving(Slot::A, reads) + self.moving(Slot::C, planes);
+        let steps = (launch.part_depth / spec.step() as usize) as f64;
+        [moving / SPLIT_EFFICIENCY, passes * steps * SPLIT_STEP_LATENCY]
     }
 
     fn bytes(&self, slot: Slot) -> f64 {
@@ -228,7 +255,9 @@ impl Estimate<'_> {
             (a + b) * busy / multiprocessors / WGMMA_L2_BYTES_PER_CYCLE,
         ]);
         let steps = (launch.part_depth / spec.method.depth() as usize) as f64;
-        let (main, storing) = (step * steps, self.wgmma_storing(spec));
+        let keeps = spec.terms.map_or(1, |terms| spec.method.depth() / terms);
+        let keeping = WGMMA_KEEPING[usize::from(shape.alternates)] * f64::from(keeps - 1);
+        let (main, storing) = (step * (1.0 + keeping) * steps, self.wgmma_storing(spec));
         let unscaling = if spec.method == Method::Split { WGMMA_UNSCALING } else { 0.0 };
         let store = WGMMA_TILE
             + rows * cols * (storing.cycles + unscaling + Self::activating(&spec.output));
@@ -263,9 +292,8 @@ impl Estimate<'_> {
     fn wgmma_traffic(&self, spec: &wgmma::Spec, side: usize) -> f64 {
         let (lines, sharers) = (spec.shape.lines(), spec.shape.cluster[1 - side]);
         let map = &self.launch.maps[side * spec.method.planes() as usize];
-        let row_bytes =
-            map.array.along(map.axis).row_stride.unsigned_abs() * map.array.dtype.size();
-        let straddling = if row_bytes.is_multiple_of(128) { 0.0 } else { WGMMA_STRADDLING };
+        let straddling =
+            if map.array.straddles_cache_lines(map.axis) { WGMMA_STRADDLING } else { 0.0 };
         let readers =
             self.launch.sizes[1 - side].div_ceil((lines[1 - side] * sharers) as usize) as f64;
         let missing = WGMMA_MISSING * (readers - 1.0) / (readers * readers) * 4.0;
@@ -288,7 +316,7 @@ impl Estimate<'_> {
                 let cut = 2.0 * self.misaligned_rows() / f64::from(cols);
                 let edges = Storing {
                     cycles: cut * (SECTOR + PART_OF_A_SECTOR),
-                    partial: cut * 32.0 / size,
+                    partial: WGMMA_SHARED_SECTOR * cut * 32.0 / size,
                 };
                 (WGMMA_STAGED_STORE_PER_BYTE * size * narrowness, edges)
             }

@@ -88,7 +88,7 @@ fn suits(family: Family, product: &Product) -> bool {
     }
 }
 
-/// k is split only while there are too few tiles to keep the GPU evenly busy.
+/// k is split only while there are too few tiles to keep the GPU evenly busy, or for accuracy.
 fn splits_to_try(family: Family, product: &Product, gpu: &Gpu) -> Vec<usize> {
     let ([m, n], ([rows, cols], step)) = (product.lines(), family.tile());
     let tiles = m.div_ceil(rows) * n.div_ceil(cols) * product.batch_len();
@@ -103,6 +103,7 @@ fn splits_to_try(family: Family, product: &Product, gpu: &Gpu) -> Vec<usize> {
     let filling = [slots / 4, slots / 2, slots, 2 * slots].map(|slots| slots / tiles);
     let mut splits: Vec<_> =
         [1, 2, 3, 4].into_iter().chain(filling).map(|parts| parts.clamp(1, most)).collect();
+    splits.extend(family.accurate_splits(product, gpu));
     splits.sort_unstable();
     splits.dedup();
     splits

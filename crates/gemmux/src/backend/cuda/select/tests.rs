@@ -1,7 +1,7 @@
 use super::{LONGEST_AXIS, choices, names};
 use crate::backend::cuda::examples::{LAYOUTS, choices_on, problem};
 use crate::backend::cuda::gpu::Gpu;
-use crate::backend::cuda::kernels::{Slot, Spec};
+use crate::backend::cuda::kernels::{Slot, Spec, split};
 use crate::backend::cuda::plan::{Launch, Place, Program, Resources};
 use crate::problem::{Matrix, Precision, Problem};
 use crate::tensor::DType::{self, Bf16, F16, F32, F64};
@@ -79,10 +79,39 @@ fn both_factors_are_prepared_in_one_launch() {
             sources.collect::<Vec<_>>()[..],
             [Place::A, Place::B] | [Place::B, Place::A]
         ));
-        assert_eq!(preparing.all_blocks(), preparing.jobs().map(|job| job.blocks).sum());
+        assert_eq!(preparing.all_blocks(), preparing.jobs().map(|job| job.blocks).sum::<u32>());
         // A split product's fallback has no blocks of its own.
         assert_eq!(product.second_job.is_some(), input == F32);
         assert_eq!(product.all_blocks(), product.blocks);
+    }
+}
+
+#[test]
+fn a_split_product_is_as_accurate_as_an_sgemm_that_splits_k() {
+    // cuBLAS 13.1's errors on uniform data, on an H100.
+    let measured = [
+        ([4096, 768, 50_257], 1.32e-7),
+        ([2412, 2075, 15_567], 1.2e-7),
+        ([2048, 768, 3072], 1.09e-7),
+        ([512, 512, 8192], 0.92e-7),
+        ([640, 640, 2048], 0.85e-7),
+        ([1500, 1500, 1500], 1.69e-7),
+        ([4096, 4096, 256], 2.44e-7),
+    ];
+    for ([m, n, k], error) in measured {
+        let offered = choices_on(&Gpu::H100, &problem(F32, [1, m, n, k], "nn"));
+        let launches = offered.iter().flat_map(|choice| &choice.program.launches);
+        let errors = launches.filter_map(|launch| match launch.spec {
+            Spec::Wgmma(spec) => Some(split::expected_error(k, spec.terms?, launch.parts)),
+            _ => None,
+        });
+        assert_eq!(errors.filter(|&ours| ours <= error).count(), 3, "{m}x{n}x{k}");
+    }
+    // The second is where `gemmux check` meets the fastest kernel.
+    for sizes in [LARGE, [1, 2600, 2312, 264]] {
+        let launches = best(&Gpu::H100, &problem(F32, sizes, "nt")).1.launches;
+        assert!(matches!(launches[1].spec, Spec::Wgmma(spec) if spec.terms == Some(64)));
+        assert_eq!(launches.len(), 2);
     }
 }
 

@@ -17,7 +17,7 @@ use crate::backend::cuda::ptx::memory::{commit_copies, shared_base, wait_for_cop
 use crate::backend::cuda::ptx::threads::{
     NamedBarrier, WARP, block, thread, wait_for_earlier_kernels,
 };
-use crate::backend::cuda::ptx::{Block, Real, Word, either, for_each};
+use crate::backend::cuda::ptx::{Block, Real, Word, either, for_each, repeat};
 use crate::tensor::DType;
 
 /// The unit that multiplies.
@@ -158,9 +158,10 @@ pub(super) fn generate(spec: &Spec, fallback: Option<&Spec>) {
     // Located again, so that the main loop need not keep the tile in registers.
     let (tile, corner) = locate();
     let write = |patch: &Patch| Output::new(spec.output, &tile).write(patch);
-    let Some((cross_sums, fallback)) = multiplier.cross_sums().zip(fallback) else {
+    let Some(cross_sums) = multiplier.cross_sums() else {
         return write(&patch);
     };
+    let fallback = fallback.expect("a split product has a fallback");
     let (values, is_doubtful) = unscale(&tile, &patch, &cross_sums, barrier);
     either(
         is_doubtful,
@@ -172,6 +173,7 @@ pub(super) fn generate(spec: &Spec, fallback: Option<&Spec>) {
 /// Multiplies and stores one tile with the factors of the launch's second job. No thread may still
 /// be using the bench's memory.
 pub(super) fn redo_tile(spec: &Spec, tile: &Tile, corner: [Word; 2], bench: Bench) {
+    assert_eq!(spec.shape.threads(), bench.barrier.threads, "the fallback needs other threads");
     in_second_job(|| {
         let (_, patch) = sum_tile(spec, tile, corner, bench, || ());
         Output::new(spec.output, tile).write(&patch);
@@ -211,11 +213,14 @@ impl<'a> Ring<'a> {
     fn new(spec: &'a Spec, loaders: [Loader; 2], bench: Bench) -> Self {
         let [reading, writing] = [(); 2].map(|()| Word::ZERO.variable());
         let ring = Self { spec, loaders, bench, reading, writing };
-        for stage in 1..spec.stages() {
+        let last_stage = (spec.stages() - 1) * spec.stage_bytes();
+        // A loop, as the copies are much of the code that the driver must compile.
+        repeat(|| {
             ring.start_copies((0, 1));
             ring.finish_copies();
-            ring.writing.set(stage * spec.stage_bytes());
-        }
+            writing.set(writing + spec.stage_bytes());
+            writing.below(last_stage)
+        });
         ring
     }
 
@@ -265,14 +270,22 @@ fn multiply_tile(spec: &Spec, tile: &Tile, ring: &Ring<'_>, multiplier: &dyn Mul
     };
     // With two stages, copies are needed by the end of the same step, so they all go first.
     let shares = if spec.stages() > 2 { slices - 1 } else { 1 };
+    // The compiler keeps loads and copies in order. A short slice can't afford loads that are late.
+    let loads_first = spec.unit != Unit::Fma && spec.input != DType::F64;
     let (start, end) = tile.depth_range();
     let ahead = begin_step();
     for_each(start, end, spec.shape.depth, |_| {
         let mut fragments =
             [0, 1].map(|side| ahead.get(side).cloned().unwrap_or_else(|| load(side, 0)));
         for slice in 1..slices {
-            ring.start_copies((slice - 1, shares));
+            let copy = || ring.start_copies((slice - 1, shares));
+            if !loads_first {
+                copy();
+            }
             let upcoming = [0, 1].map(|side| load(side, slice));
+            if loads_first {
+                copy();
+            }
             multiplier.multiply(&fragments);
             fragments = upcoming;
         }

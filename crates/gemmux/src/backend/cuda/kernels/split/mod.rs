@@ -2,13 +2,15 @@
 //!
 //! Each line of a factor is scaled by a power of two that puts its largest value just under 2^15.
 //! Then `x = high + low / 2^11` to 23 bits, unless `x` is *faint*. A line's record holds its
-//! exponent and its *doubt*, from which the product tells which sums to leave to the FMA kernel.
+//! exponent and its *doubt*, from which the product tells which sums to leave to its fallback.
 
+mod error;
 mod guard;
 #[cfg(test)]
 mod model;
 mod pass;
 
+pub(crate) use error::{TERMS, expected_error, sgemm_error};
 pub(super) use guard::unscale;
 pub(super) use pass::generate;
 pub(crate) use pass::{Pass, Spec};

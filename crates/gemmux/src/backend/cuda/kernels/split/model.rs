@@ -6,11 +6,11 @@ use half::f16;
 use super::{
     CROSS_SUM_DEPTH, CROSS_SUM_FACTOR, EXPONENT_OF_FAINT_INTEGERS, EXPONENT_OFFSET, FAINT,
     LARGEST_SCALE_EXPONENT, LEAST_DEPTH, LEAST_SUM_PER_FAINT_VALUE, LOW_PART_SCALE, NEVER_TRUSTED,
+    TERMS, expected_error,
 };
 
-/// The depth of one instruction, and of one step of the `wgmma` kernel.
+/// The depth of one instruction.
 const SLICE: usize = 16;
-const STEP: usize = 64;
 
 struct SplitLine {
     high: Vec<f16>,
@@ -56,13 +56,18 @@ fn tensor_core(sum: f32, a: &[f16], b: &[f16]) -> f32 {
     cut(total, exponent(total).max(-200) - 23) as f32
 }
 
-/// One element of a split product, unless the guard leaves it to the FMA kernel.
+/// With the most truncation.
 fn trusted_product(a: &[f32], b: &[f32]) -> Option<f32> {
+    product_summing(TERMS[0] as usize, a, b)
+}
+
+/// One element of a split product, unless the guard leaves it to the fallback.
+fn product_summing(terms: usize, a: &[f32], b: &[f32]) -> Option<f32> {
     let (k, a, b) = (a.len(), split(a), split(b));
     let (mut sum, mut cross) = (0.0, 0.0);
-    for step in (0..k).step_by(STEP) {
+    for step in (0..k).step_by(terms) {
         let mut main = 0.0;
-        for start in (step..k.min(step + STEP)).step_by(SLICE) {
+        for start in (step..k.min(step + terms)).step_by(SLICE) {
             let slice = start..k.min(start + SLICE);
             main = tensor_core(main, &a.high[slice.clone()], &b.high[slice.clone()]);
             cross = tensor_core(cross, &a.low[slice.clone()], &b.high[slice.clone()]);
@@ -76,8 +81,9 @@ fn trusted_product(a: &[f32], b: &[f32]) -> Option<f32> {
         NEVER_TRUSTED.. => f32::INFINITY,
         doubt => (doubt - 1) as f32 * LEAST_SUM_PER_FAINT_VALUE as f32 / k as f32,
     };
-    let exponents = a.exponent + b.exponent + 2;
-    let unscaled = sum * power_of_two(exponents / 2) * power_of_two(exponents - exponents / 2);
+    let half =
+        |a: &SplitLine, b: &SplitLine| power_of_two(a.exponent.div_ceil(2) + b.exponent / 2 + 1);
+    let unscaled = sum * half(&a, &b) * half(&b, &a);
     let witness = cross / ((k as u32 + CROSS_SUM_DEPTH) as f32 * CROSS_SUM_FACTOR as f32);
     let is_large = |value: f32| value.abs() >= threshold(&a) + threshold(&b);
     (is_large(sum) || is_large(witness)).then_some(unscaled)
@@ -204,7 +210,9 @@ fn integer_products_are_exact() {
             (0..LEAST_DEPTH).map(|_| random.i32(-(1 << bits)..=1 << bits) as f32).collect()
         };
         let (mut a, mut b) = (integers(bits), integers(14 - bits));
-        assert_eq!(trusted_product(&a, &b).map(f64::from), Some(exact(&a, &b)));
+        for terms in TERMS {
+            assert_eq!(product_summing(terms as usize, &a, &b).map(f64::from), Some(exact(&a, &b)));
+        }
         // A huge value that meets a zero pushes the others far down their line's range.
         (a[0], b[0]) = (2f32.powi(random.i32(14..70)), 0.0);
         assert!(trusted_product(&a, &b).is_none_or(|product| f64::from(product) == exact(&a, &b)));
@@ -225,5 +233,23 @@ fn the_error_is_below_that_of_multiply_adds() {
             theirs += (f64::from(in_order) - exact(&a, &b)).powi(2);
         }
         assert!(ours < theirs, "at k = {k}: {ours:e} against {theirs:e}");
+    }
+}
+
+#[test]
+fn the_expected_error_is_that_of_the_arithmetic() {
+    let random = &mut seeded();
+    for (k, parts) in [(LEAST_DEPTH, 1), (2048, 1), (8192, 4)] {
+        for terms in TERMS {
+            let relative_error = |_| {
+                let (a, b) = (line(random, k, uniform), line(random, k, uniform));
+                let part = |(a, b)| product_summing(terms as usize, a, b).unwrap();
+                let sum: f32 = a.chunks(k / parts).zip(b.chunks(k / parts)).map(part).sum();
+                f64::from(sum) / exact(&a, &b) - 1.0
+            };
+            let squares: f64 = (0..200).map(relative_error).map(|error| error * error).sum();
+            let ratio = (squares / 200.0).sqrt() / expected_error(k, terms, parts);
+            assert!((0.8..1.2).contains(&ratio), "{ratio} at k = {k}, {terms} terms");
+        }
     }
 }

@@ -20,6 +20,7 @@ use crate::tensor::DType;
 const THREADS: u32 = 256;
 /// The runs that a thread loads at once.
 const RUNS: u32 = 4;
+const FINDING_BYTES: u32 = 16;
 const MAGNITUDE_BITS: u32 = 0x7fff_ffff;
 const FRACTION_BITS: u32 = 0x007f_ffff;
 
@@ -43,7 +44,7 @@ impl Spec {
     pub const RUN: u32 = 4;
 
     pub fn block(&self) -> Block {
-        Block::plain(THREADS, self.lines() * RECORD_BYTES, 4)
+        Block::plain(THREADS, self.lines() * FINDING_BYTES, 4)
     }
 
     /// The lines and the depth that the block covers with one run for each thread.
@@ -82,11 +83,11 @@ pub(in super::super) fn generate(spec: &Spec, block: Word) {
     let (book, line) = (thread() % spec.lines(), first_line + thread() % spec.lines());
     let (is_first, is_inside) = (thread().below(spec.lines()), line.below(argument!(m)));
     let owns_record = is_first & is_inside & tile.part.equals(0);
-    let record = record_of(&tile, line);
+    let record = Slot::ScalesOfA.origin(&tile).element(line, RECORD_BYTES);
     let notes = Slot::Notes.origin(&tile).element(line, RECORD_BYTES);
     let note = |part| notes.step(part, Slot::Notes.part_stride());
-    let zeros = [Word::ZERO.variable(); 2];
-    store(finding(book), RECORD_BYTES, &zeros, is_first);
+    let zeros = [Word::ZERO.variable(); 4];
+    store(finding(book), FINDING_BYTES, &zeros, is_first);
     sync_block();
     wait_for_earlier_kernels();
     let_next_kernel_start();
@@ -97,7 +98,7 @@ pub(in super::super) fn generate(spec: &Spec, block: Word) {
             report(book, found[0], found[1]);
         });
     } else {
-        store(record, RECORD_BYTES, &zeros, owns_record);
+        store(record, RECORD_BYTES, &zeros[..2], owns_record);
         strip.measure();
     }
     sync_block();
@@ -107,16 +108,20 @@ pub(in super::super) fn generate(spec: &Spec, block: Word) {
     } else {
         when(owns_record, || write_record(record, found[0], found[1]));
         strip.convert();
+        sync_block();
+        let faint = load(faint_count(book), 4, is_first)[0];
+        when(faint.above(0), || add_faint_values(record, found[0], faint));
     }
-}
-
-fn record_of(tile: &Tile, line: Word) -> Long {
-    Slot::ScalesOfA.origin(tile).element(line, RECORD_BYTES)
 }
 
 /// In shared memory: the bits of a line's largest magnitude, and the number of its nonzero values.
 fn finding(local_line: Word) -> Word {
-    shared_base() + local_line * RECORD_BYTES
+    shared_base() + local_line * FINDING_BYTES
+}
+
+/// Counted in shared memory too, as threads would queue for a record.
+fn faint_count(local_line: Word) -> Word {
+    finding(local_line) + RECORD_BYTES
 }
 
 fn report(local_line: Word, largest: Word, nonzeros: Word) {
@@ -134,6 +139,13 @@ fn write_record(record: Long, largest: Word, nonzeros: Word) {
     atomic_add(doubt, nonzeros.min(1), Flag::ALWAYS);
     let selects = nonzeros.equals(1) & (largest & FRACTION_BITS).equals(0);
     when(selects | largest.above(f32::MAX.to_bits()), || atomic_max(doubt, NEVER_TRUSTED.into()));
+}
+
+fn add_faint_values(record: Long, largest: Word, count: Word) {
+    let doubt = record.element(1, 4);
+    atomic_add(doubt, count, Flag::ALWAYS);
+    let are_fractions = recorded_exponent(largest).below(EXPONENT_OF_FAINT_INTEGERS);
+    atomic_max(doubt, are_fractions.select(0, NEVER_TRUSTED));
 }
 
 impl Strip<'_> {
@@ -185,11 +197,12 @@ impl Strip<'_> {
     }
 
     fn convert(&self) {
-        let exponent =
-            |index| recorded_exponent(load(finding(self.local_line + index), 4, Flag::ALWAYS)[0]);
-        let exponents: Vec<_> = (0..self.line_count()).map(exponent).collect();
-        let scale = |&exponent| Real::Single((Word::from(LARGEST_SCALE_EXPONENT) - exponent) << 23);
-        let (scales, faint): (Vec<_>, _) = (exponents.iter().map(scale).collect(), self.counters());
+        let scale = |index| {
+            let largest = load(finding(self.local_line + index), 4, Flag::ALWAYS)[0];
+            Real::Single((Word::from(LARGEST_SCALE_EXPONENT) - recorded_exponent(largest)) << 23)
+        };
+        let (scales, faint): (Vec<_>, _) =
+            ((0..self.line_count()).map(scale).collect(), self.counters());
         let lines = Slot::C.origin(&self.tile).step(self.line, Slot::C.row_stride());
 
         self.for_each_run(|values, depth, is_stored| {
@@ -219,15 +232,8 @@ impl Strip<'_> {
             );
         });
 
-        for (index, (&faint, &exponent)) in (0..).zip(faint.iter().zip(&exponents)) {
-            when(faint.above(0), || {
-                let doubt = record_of(&self.tile, self.line + index).element(1, 4);
-                atomic_add(doubt, faint, Flag::ALWAYS);
-                atomic_max(
-                    doubt,
-                    exponent.below(EXPONENT_OF_FAINT_INTEGERS).select(0, NEVER_TRUSTED),
-                );
-            });
+        for (index, &faint) in (0..).zip(&faint) {
+            atomic_add(faint_count(self.local_line + index), faint, faint.above(0));
         }
     }
 }

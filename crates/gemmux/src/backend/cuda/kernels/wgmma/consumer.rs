@@ -3,7 +3,7 @@
 use super::reroute::Doubts;
 use super::ring::{Cursor, Ring};
 use super::store::{Corner, finish_stores, store_tile};
-use super::{Assignment, Method, Spec, WARPS_IN_A_GROUP};
+use super::{Assignment, Spec, WARPS_IN_A_GROUP};
 use crate::backend::cuda::kernels::arguments::argument;
 use crate::backend::cuda::kernels::order::Tile;
 use crate::backend::cuda::kernels::output::Output;
@@ -72,19 +72,21 @@ pub(super) fn run(
                 ring.skip(consumer.cursor, steps);
             }
         };
-        match spec.method {
-            Method::Plain(_) => {
+        match spec.terms {
+            None => {
                 let sums = consumer.multiply_tile(steps, pass_turn);
                 store_tile(spec, &output, &corner, &sums);
             }
-            Method::Split => {
-                let sums = consumer.multiply_split_tile(steps, pass_turn);
+            Some(terms) => {
+                let sums = consumer.multiply_split_tile(steps, terms, pass_turn);
                 store_split_tile(spec, &output, &corner, sums, &doubts);
             }
         }
     });
     finish_stores(spec);
-    fallback.inspect(|fallback| doubts.redo(fallback));
+    if spec.terms.is_some() {
+        doubts.redo(fallback.expect("a split product has a fallback"));
+    }
 }
 
 fn store_split_tile(
@@ -127,26 +129,38 @@ impl Consumer<'_> {
         sums
     }
 
-    /// Tensor cores truncate their sums, so the main product leaves them after each step. The
+    /// Tensor cores truncate their sums, so the main product leaves them after `terms`. The
     /// small cross products may stay, and keep the cores busy meanwhile. It returns the whole
     /// sums, and the cross sums.
-    fn multiply_split_tile(&self, steps: Word, pass_turn: impl FnOnce()) -> [Vec<Real>; 2] {
+    fn multiply_split_tile(
+        &self,
+        steps: Word,
+        terms: u32,
+        pass_turn: impl FnOnce(),
+    ) -> [Vec<Real>; 2] {
         let sums = self.registers(|| Real::constant(DType::F32, 0.0));
         let [main, cross] = [(); 2].map(|()| self.registers(|| Real::undefined(DType::F32)));
-        let step = |stage: Word, continues: Flag| {
-            for slice in 0..SLICES {
-                self.multiply(&main, stage, [0, 0], (0, slice), Flag::constant(slice > 0));
-            }
-            commit_products();
-            for slice in 0..SLICES {
-                let add = if slice == 0 { continues } else { Flag::constant(true) };
-                self.multiply(&cross, stage, [1, 0], (0, slice), add);
-                self.multiply(&cross, stage, [0, 1], (0, slice), Flag::constant(true));
-            }
-            commit_products();
-            wait_for_products(1);
-        };
         let keep_main = || sums.iter().zip(&main).for_each(|(&sum, &main)| sum.set(sum + main));
+        let run = SLICES * terms / self.spec.method.depth();
+        let step = |stage: Word, continues: Flag| {
+            for first in (0..SLICES).step_by(run as usize) {
+                if first > 0 {
+                    keep_main();
+                    begin_products();
+                }
+                for slice in first..first + run {
+                    self.multiply(&main, stage, [0, 0], (0, slice), Flag::constant(slice > first));
+                }
+                commit_products();
+                for slice in first..first + run {
+                    let add = if slice == 0 { continues } else { Flag::constant(true) };
+                    self.multiply(&cross, stage, [1, 0], (0, slice), add);
+                    self.multiply(&cross, stage, [0, 1], (0, slice), Flag::constant(true));
+                }
+                commit_products();
+                wait_for_products(1);
+            }
+        };
         self.for_each_stage(steps, step, keep_main, pass_turn);
         let total = |(&sum, cross): (&Real, &Real)| cross.mul_add(1.0 / LOW_PART_SCALE, sum);
         [sums.iter().zip(&cross).map(total).collect(), cross]

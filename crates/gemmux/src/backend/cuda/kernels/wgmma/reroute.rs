@@ -1,5 +1,5 @@
 //! The tiles that a split product doubts. A consumer marks them as it goes, and multiplies them with
-//! FMAs in the end, when the ring's memory is free.
+//! the fallback in the end, when the ring's memory is free.
 
 use super::{Assignment, Spec};
 use crate::backend::cuda::kernels::Slot;

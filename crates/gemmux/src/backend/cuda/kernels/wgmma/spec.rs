@@ -54,6 +54,8 @@ pub(crate) struct Spec {
     pub method: Method,
     /// The contiguous axis of each factor.
     pub axes: [Axis; 2],
+    /// Of a split product: one of [`TERMS`](super::super::split::TERMS).
+    pub terms: Option<u32>,
     pub store: Store,
     pub output: OutputSpec,
 }
@@ -127,8 +129,11 @@ impl Spec {
     /// The largest tiles leave too few for an epilogue that loads a value for each element.
     pub fn has_registers_for_epilogue(&self) -> bool {
         let OutputSpec { reads_c, bias, .. } = self.output;
-        let loads_elements = reads_c || matches!(bias, Some((BiasKind::Elements, _)));
-        !loads_elements || self.shape.consumer_rows * self.shape.cols / WARPGROUP < 192
+        let has_full_bias = matches!(bias, Some((BiasKind::Elements, _)));
+        if self.method == Method::Split {
+            return !(has_full_bias && self.shape.alternates);
+        }
+        !(reads_c || has_full_bias) || self.shape.consumer_rows * self.shape.cols / WARPGROUP < 192
     }
 
     /// The maps are those of A's planes, of B's planes, and of C.
