@@ -106,10 +106,6 @@ impl Tile {
         argument!(order.items)
     }
 
-    pub fn parts() -> Word {
-        argument!(order.parts.value)
-    }
-
     pub fn locate(item: Word) -> Self {
         macro_rules! divisor {
             ($field:ident) => {

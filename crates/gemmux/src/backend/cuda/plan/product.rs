@@ -44,8 +44,8 @@ pub(crate) struct Product {
     pub is_scaled: bool,
     pub reads_c: bool,
     pub activation: Option<Activation>,
-    /// Of C in all the matrices of a launch, before any cut into panels.
-    pub all_elements: f64,
+    /// Its rows, columns and matrices, before any cut into panels.
+    pub whole_c: [usize; 3],
 }
 
 impl Array {
@@ -194,10 +194,7 @@ impl Product {
             is_scaled: true,
             reads_c: epilogue.reads_c,
             activation: epilogue.activation,
-            all_elements: [problem.m(), problem.n(), grid.inner.len, grid.outer.len]
-                .iter()
-                .map(|&len| len as f64)
-                .product(),
+            whole_c: [problem.m(), problem.n(), grid.inner.len.saturating_mul(grid.outer.len)],
         }
     }
 

@@ -9,6 +9,7 @@ use crate::backend::cuda::kernels::pipelined::Unit;
 use crate::backend::cuda::kernels::split::{self, Pass};
 use crate::backend::cuda::kernels::wgmma::Method;
 use crate::backend::cuda::kernels::{Axis, Slot, Spec, pipelined};
+use crate::backend::gpu::DepthSplit;
 use crate::problem::Matrix;
 use crate::tensor::DType;
 
@@ -19,7 +20,7 @@ const RECORD: DType = DType::F64;
 struct SplitFactor {
     planes: Array,
     records: Array,
-    /// Only where k is spread over several blocks.
+    /// Only where a part of k is spread over several blocks.
     measure: Option<Launch>,
     convert: Launch,
 }
@@ -50,15 +51,15 @@ impl Family {
 fn is_accurate(product: &Product, terms: u32, parts: Parts, gpu: &Gpu) -> bool {
     let k = product.depth();
     split::expected_error(k, terms, parts.count)
-        <= split::sgemm_error(k, product.all_elements, gpu.multiprocessors)
+        <= split::sgemm_error(k, product.whole_c, gpu.multiprocessors)
 }
 
 impl Builder<'_> {
     pub fn split_product(&mut self, product: &Product, family: Family, parts: Parts) -> Option<()> {
         let terms =
             *family.terms().iter().find(|&&terms| is_accurate(product, terms, parts, self.gpu))?;
-        let a = self.split_factor(product.factors[0], product.batch)?;
-        let b = self.split_factor(product.factors[1], product.batch)?;
+        let a = self.split_factor(product.factors[0], product.batch, parts)?;
+        let b = self.split_factor(product.factors[1], product.batch, parts)?;
         self.push_together([a.measure, b.measure])?;
         self.push_together([Some(a.convert), Some(b.convert)])?;
 
@@ -87,44 +88,49 @@ impl Builder<'_> {
         self.push(launch.with_second_job(fallback))
     }
 
-    fn split_factor(&mut self, source: Array, batch: [usize; 2]) -> Option<SplitFactor> {
+    fn split_factor(
+        &mut self,
+        source: Array,
+        batch: [usize; 2],
+        parts: Parts,
+    ) -> Option<SplitFactor> {
         let (batch, Matrix { rows: lines, cols: depth, .. }) =
             (source.own_batch(batch), source.matrix);
         if source.repeats_itself() || !(split::LEAST_DEPTH..=split::MOST_DEPTH).contains(&depth) {
             return None;
         }
         let access = source.access(split::Spec::RUN, split::Spec::RUN);
-        let products = batch[0] * batch[1];
+        let all_parts = batch[0] * batch[1] * parts.count;
         // Strips as narrow as a cache line save a launch, if they are short or fill the GPU.
-        let fills_gpu = 8 * lines.div_ceil(32) * products >= 7 * self.gpu.multiprocessors;
+        let fills_gpu = 8 * lines.div_ceil(32) * all_parts >= 7 * self.gpu.multiprocessors;
         let threads_along = match access.axis {
-            Axis::Lines if fills_gpu || depth <= 512 => 8,
+            Axis::Lines if fills_gpu || parts.depth <= 512 => 8,
             Axis::Lines => 16,
-            Axis::Depth if depth <= 2048 => 32,
+            Axis::Depth if parts.depth <= 2048 => 32,
             Axis::Depth => 256,
         };
         let spec = split::Spec { access, threads_along, pass: Pass::Both };
         let strips = lines.div_ceil(spec.lines() as usize);
         // One launch reads its strip again from the cache. Two can spread k over the whole GPU.
-        let (blocks, wanted) = (strips * products, 8 * self.gpu.multiprocessors);
-        let steps = depth.div_ceil(spec.step() as usize);
+        let (blocks, wanted) = (strips * all_parts, 8 * self.gpu.multiprocessors);
+        let steps = parts.depth.div_ceil(spec.step() as usize);
         let is_one_launch = steps <= 4 || fills_gpu || 4 * blocks >= wanted;
-        let most_parts = if is_one_launch { 1 } else { wanted / blocks };
-        let parts = Parts::new(depth, spec.step() as usize, most_parts);
+        let pieces = if is_one_launch { 1 } else { DepthSplit::new(steps, wanted / blocks).parts };
 
         let planes = Array {
             is_padded: true,
             ..self.allocate(DType::F16, [lines, depth], access.axis, batch, 2)?
         };
-        let records = self.allocate(RECORD, [lines, 1], Axis::Lines, batch, 1)?;
-        let findings = self.allocate(RECORD, [lines, 1], Axis::Lines, batch, parts.count)?;
+        let records = self.allocate(RECORD, [lines, 1], Axis::Lines, batch, parts.count)?;
+        let findings = self.allocate(RECORD, [lines, pieces], Axis::Lines, batch, parts.count)?;
         let launch = |pass| {
             let spec = Spec::Split(split::Spec { pass, ..spec });
-            let launch = bare_launch(spec, [lines, 1, depth], [strips, 1], 1, parts, batch)?;
+            let launch =
+                bare_launch(spec, [lines, pieces, depth], [strips, pieces], strips, parts, batch)?;
             let launch = launch.with(Slot::A, source).with(Slot::C, planes);
             Some(launch.with(Slot::ScalesOfA, records).with(Slot::Notes, findings))
         };
-        let (measure, convert) = match parts.count {
+        let (measure, convert) = match pieces {
             1 => (None, launch(Pass::Both)?),
             _ => (Some(launch(Pass::Measure)?), launch(Pass::Convert)?),
         };

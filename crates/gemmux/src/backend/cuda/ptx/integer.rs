@@ -66,6 +66,11 @@ impl Word {
         self.binary("max.s32", other.into())
     }
 
+    /// Unsigned, and slow.
+    pub fn div_ceil(self, divisor: Self) -> Self {
+        (self + divisor - 1).binary("div.u32", divisor)
+    }
+
     /// The upper half of the unsigned product.
     pub fn high_product(self, other: Self) -> Self {
         self.binary("mul.hi.u32", other)

@@ -160,7 +160,7 @@ impl Estimate<'_> {
     fn split(&self, spec: &split::Spec) -> [f64; 2] {
         let (launch, resident) = (self.launch, spec.block().resident as usize);
         let strips_at_once = (launch.blocks as usize).min(resident * self.gpu.multiprocessors);
-        let elements_at_once = strips_at_once * spec.lines() as usize * launch.sizes[2];
+        let elements_at_once = strips_at_once * spec.lines() as usize * launch.part_depth;
         let stays_cached = elements_at_once * DType::F32.size() <= self.gpu.l2_bytes / 2;
         let (passes, reads, planes) = match spec.pass {
             Pass::Measure => (1.0, 1.0, 0.0),
@@ -168,7 +168,7 @@ impl Estimate<'_> {
             Pass::Both => (2.0, if stays_cached { 1.0 } else { 2.0 }, 2.0),
         };
         let moving = self.moving(Slot::A, reads) + self.moving(Slot::C, planes);
-        let steps = (launch.part_depth / spec.step() as usize) as f64;
+        let steps = launch.part_depth.div_ceil(launch.sizes[1] * spec.step() as usize) as f64;
         [moving / SPLIT_EFFICIENCY, passes * steps * SPLIT_STEP_LATENCY]
     }
 

@@ -19,16 +19,21 @@ pub(crate) fn expected_error(k: usize, terms: u32, parts: usize) -> f64 {
     truncation.hypot(rounding(k as f64 / f64::from(terms), parts as f64))
 }
 
-/// The least to expect of an SGEMM with this many `elements` of C. With too few tiles to fill the
-/// GPU evenly it splits k, which averages its roundings. The limits enclose what cuBLAS 13.1 does on
-/// an H100.
-pub(crate) fn sgemm_error(k: usize, elements: f64, multiprocessors: usize) -> f64 {
-    let (k, tiles) = (k as f64, elements / (128.0 * 128.0));
+/// The least to expect of an SGEMM whose C is `[m, n, matrices]`. With too few tiles to fill the GPU
+/// evenly it splits k, which averages its roundings. The limits enclose what cuBLAS 13.1 does on an
+/// H100.
+pub(crate) fn sgemm_error(k: usize, [m, n, matrices]: [usize; 3], multiprocessors: usize) -> f64 {
+    const TILE: f64 = 128.0;
+    let [k, m, n, matrices] = [k, m, n, matrices].map(|size| size as f64);
+    let tiles = m * n * matrices / (TILE * TILE);
     let waves = tiles / multiprocessors as f64;
+    // A multiprocessor takes two tiles at a time.
+    let turns = (m / TILE).ceil() * (n / TILE).ceil() * matrices / (2 * multiprocessors) as f64;
+    let is_even = turns >= 0.95 * turns.ceil();
     let (most_waves, least_error) = match (waves, k) {
         (..=1.5, _) => (36.0, 0.85e-7),
         (_, 8192.0..) => (36.0, 1.05e-7),
-        _ => (20.0, 1.45e-7),
+        _ => (if is_even { 20.0 } else { 36.0 }, 1.45e-7),
     };
     // From here on, adding the parts costs more than they save.
     let best_parts = (2.0 * k).cbrt();

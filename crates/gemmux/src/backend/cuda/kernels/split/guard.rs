@@ -20,7 +20,7 @@ struct Line {
 
 /// Lines beyond the edge count as zeros.
 fn read_lines(slot: Slot, tile: &Tile, first: Word, offsets: &[u32], total: Word) -> Vec<Line> {
-    let (records, inside) = (slot.origin(tile).element(first, RECORD_BYTES), total - first);
+    let (records, inside) = (slot.origin_of_part(tile).element(first, RECORD_BYTES), total - first);
     let line = |&offset| {
         let record =
             load(records.element(offset, RECORD_BYTES), RECORD_BYTES, inside.above(offset));

@@ -3,6 +3,7 @@
 //! Each line of a factor is scaled by a power of two that puts its largest value just under 2^15.
 //! Then `x = high + low / 2^11` to 23 bits, unless `x` is *faint*. A line's record holds its
 //! exponent and its *doubt*, from which the product tells which sums to leave to its fallback.
+//! Where k is split, each part of a line counts as a line of its own.
 
 mod error;
 mod guard;

@@ -1,7 +1,7 @@
 //! The kernel that splits A into the two planes of C, and writes the lines' records.
 //!
-//! A block takes a strip of lines over one part of k. With several parts, one launch measures and
-//! leaves its findings in the notes, and a second converts.
+//! A block takes a strip of lines over one part of k, or over one of n pieces of it. With pieces, one
+//! launch measures and leaves its findings in the notes, and a second converts.
 
 use super::{
     EXPONENT_OF_FAINT_INTEGERS, EXPONENT_OFFSET, FAINT, LARGEST_SCALE_EXPONENT, LOW_PART_SCALE,
@@ -82,10 +82,10 @@ pub(in super::super) fn generate(spec: &Spec, block: Word) {
     // The first threads also keep the books, each for one line.
     let (book, line) = (thread() % spec.lines(), first_line + thread() % spec.lines());
     let (is_first, is_inside) = (thread().below(spec.lines()), line.below(argument!(m)));
-    let owns_record = is_first & is_inside & tile.part.equals(0);
-    let record = Slot::ScalesOfA.origin(&tile).element(line, RECORD_BYTES);
-    let notes = Slot::Notes.origin(&tile).element(line, RECORD_BYTES);
-    let note = |part| notes.step(part, Slot::Notes.part_stride());
+    let owns_record = is_first & is_inside & tile.col.equals(0);
+    let record = Slot::ScalesOfA.origin_of_part(&tile).element(line, RECORD_BYTES);
+    let notes = Slot::Notes.origin_of_part(&tile).element(line, RECORD_BYTES);
+    let note = |piece| notes.step(piece, Slot::Notes.col_stride());
     let zeros = [Word::ZERO.variable(); 4];
     store(finding(book), FINDING_BYTES, &zeros, is_first);
     sync_block();
@@ -93,8 +93,8 @@ pub(in super::super) fn generate(spec: &Spec, block: Word) {
     let_next_kernel_start();
 
     if spec.pass == Pass::Convert {
-        for_each(thread() / spec.lines(), Tile::parts(), THREADS / spec.lines(), |part| {
-            let found = load(note(part), RECORD_BYTES, is_inside);
+        for_each(thread() / spec.lines(), argument!(n), THREADS / spec.lines(), |piece| {
+            let found = load(note(piece), RECORD_BYTES, is_inside);
             report(book, found[0], found[1]);
         });
     } else {
@@ -104,7 +104,7 @@ pub(in super::super) fn generate(spec: &Spec, block: Word) {
     sync_block();
     let found = load(finding(book), RECORD_BYTES, Flag::ALWAYS);
     if spec.pass == Pass::Measure {
-        store(note(tile.part), RECORD_BYTES, &found, is_first & is_inside);
+        store(note(tile.col), RECORD_BYTES, &found, is_first & is_inside);
     } else {
         when(owns_record, || write_record(record, found[0], found[1]));
         strip.convert();
@@ -157,10 +157,22 @@ impl Strip<'_> {
         (0..self.line_count()).map(|_| Word::ZERO.variable()).collect()
     }
 
+    /// It is empty for a piece beyond the end of k.
+    fn depth_range(&self) -> (Word, Word) {
+        let (start, end) = self.tile.depth_range();
+        if self.spec.pass == Pass::Both {
+            return (start, end);
+        }
+        let step = self.spec.step();
+        let depth = argument!(part_depth).div_ceil(argument!(n) * step) * step;
+        let start = start + self.tile.col * depth;
+        (start, end.min(start + depth))
+    }
+
     /// Calls `visit` with each of the thread's runs, its depth, and whether it is stored: up to a
     /// multiple of 16 bytes, the planes get zeros.
     fn for_each_run(&self, visit: impl Fn(&[Word], Word, Flag)) {
-        let (access, (start, end)) = (self.spec.access, self.tile.depth_range());
+        let (access, (start, end)) = (self.spec.access, self.depth_range());
         let run = Run { element_bytes: 4, width: access.width, stride: access.strides(Slot::A).0 };
         let lines = Slot::A.origin(&self.tile).step(self.line, Slot::A.row_stride());
         let padded = |end: Word| (end + 7) & !7;
