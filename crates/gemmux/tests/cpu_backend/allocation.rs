@@ -64,6 +64,21 @@ fn small_products_allocate_nothing() {
     for_each_type!(allocate_nothing());
 }
 
+fn allocate_nothing_for_a_batch<T: Number>() {
+    let device = cpu();
+    for shape @ [batch, side, _] in [[100, 4, 4], [3, 23, 23]] {
+        let data = integers::<T>(batch * side * side, 1);
+        let (a, mut c) = (matrices(&data, shape, false), data.clone());
+        let (gemm, mut c) = (Gemm::new(a, a).on(&device), ViewMut::new(&mut c, shape).unwrap());
+        assert_eq!(bytes_asked_by(|| gemm.write_to(&mut c).unwrap()), 0, "{} {shape:?}", T::DTYPE);
+    }
+}
+
+#[test]
+fn small_batches_allocate_nothing() {
+    for_each_type!(allocate_nothing_for_a_batch());
+}
+
 #[test]
 fn working_memory_does_not_grow_with_the_operands() {
     let (device, one) = (cpu(), [bf16::ONE]);

@@ -70,6 +70,14 @@ const SHAPES: [[usize; 4]; 15] = [
 const SWEPT_SHAPES: [[usize; 4]; 4] =
     [[1, 1, 1101, 1024], [1, 2, 1040, 1037], [1, 1, 250_003, 5], [1, 5, 2103, 2061]];
 
+/// B exceeds half of any level 2 cache, and has one to a few strips to meet.
+const FEW_ROW_SHAPES: [[usize; 4]; 4] =
+    [[1, 3, 1003, 601], [1, 13, 333, 1801], [1, 29, 701, 803], [1, 2, 131, 4603]];
+
+/// 16-bit batches in several groups and a rest, with whole vectors of B and without.
+const GROUPED_SHAPES: [[usize; 4]; 5] =
+    [[101, 4, 4, 4], [37, 3, 5, 2], [11, 9, 16, 7], [5, 13, 19, 3], [3, 7, 32, 17]];
+
 fn stay_inside<T: Number>(shapes: &[[usize; 4]], variants: &[u8], method: &str) {
     let (device, mut memory) = (cpu(), [(); 4].map(|()| Fenced::new()));
     for &[batch, m, n, k] in shapes {
@@ -125,6 +133,58 @@ fn no_kernel_reaches_past_its_operands() {
 #[test]
 fn few_rows_sweep_a_large_matrix_to_its_ends() {
     for_each_type!(stay_inside(&SWEPT_SHAPES, &[0, 4], "stream"));
+}
+
+#[test]
+fn few_rows_read_a_matrix_in_place_to_its_ends() {
+    for_each_type!(stay_inside(&FEW_ROW_SHAPES, &[0, 4], "stream"));
+    for_each_type!(stay_inside(&[[1, 1, 1031, 1101], [1, 2, 1030, 1055]], &[2], "dot"));
+}
+
+#[test]
+fn small_batches_are_multiplied_in_groups_to_their_ends() {
+    for_each_type!(stay_inside(&GROUPED_SHAPES, &[0, 1, 4, 5], "direct"));
+}
+
+/// Whole vectors reach into the rows that follow, however few those are.
+#[test]
+fn overlapping_vectors_stop_at_the_last_row() {
+    let shapes: Vec<_> =
+        (1..40).flat_map(|len| [[1, len, 1, 2], [len, 1, 1, 1], [1, len, 2, 1]]).collect();
+    for_each_type!(stay_inside(&shapes, &[0], "shuffle"));
+    for_each_type!(stay_inside(&[[1, 67, 3, 3], [41, 2, 2, 2], [1, 35, 1, 4]], &[0, 2], ""));
+}
+
+#[test]
+fn low_strips_cover_every_width() {
+    let shapes: Vec<_> =
+        (1..=3).flat_map(|m| (9..140).step_by(5).map(move |n| [1, m, n, 5])).collect();
+    for_each_type!(stay_inside(&shapes, &[0, 4], ""));
+}
+
+fn write_columns_inside<T: Number>() {
+    let (device, mut memory) = (cpu(), Fenced::new());
+    for [m, n, k] in [[2, 3, 5], [16, 32, 3], [19, 37, 9], [53, 7, 70]] {
+        let (a, b) = (integers::<T>(m * k, 1), integers::<T>(k * n, 2));
+        for by_columns in [false, true] {
+            let (a, b) = (matrices(&a, [1, m, k], by_columns), matrices(&b, [1, k, n], false));
+            let exact: Vec<_> = exact_product(b.t(), a.t()).iter().map(|x| -2.0 * x).collect();
+            let (gemm, ones) = (Gemm::new(a, b).alpha(-2.0).on(&device), vec![T::of(1.0); m * n]);
+            for kernel in gemm.plan(matrices(&ones, [1, m, n], true)).unwrap().candidates() {
+                let c = memory.holding(&ones, true);
+                gemm.clone()
+                    .kernel(&kernel)
+                    .write_to(ViewMut::new(c, [1, n, m]).unwrap().t())
+                    .unwrap();
+                assert!(is_rounding_of(c, &exact), "{kernel}, {} {m}x{n}x{k}", T::DTYPE);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_result_by_columns_is_written_to_its_ends() {
+    for_each_type!(write_columns_inside());
 }
 
 fn pack_inside<T: Number>() {

@@ -8,7 +8,7 @@ use gemmux::{Activation, Device, Gemm, bf16};
 use crate::support::{Number, cpu, fractions, matrices};
 
 /// Batch, m, n and k of products that repay threads, for every method and every way to cut.
-const SHAPES: [[usize; 4]; 9] = [
+const SHAPES: [[usize; 4]; 11] = [
     [1, 150, 700, 420],
     [1, 1, 900, 1100],
     [1, 9, 1500, 300],
@@ -18,6 +18,8 @@ const SHAPES: [[usize; 4]; 9] = [
     [1, 600, 500, 2],
     [3, 90, 80, 70],
     [20_001, 3, 3, 3],
+    [301, 9, 16, 20],
+    [1, 14, 700, 400],
 ];
 
 /// A digest of each product's bits.

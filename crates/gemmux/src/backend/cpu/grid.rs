@@ -61,6 +61,27 @@ impl Grid {
     pub fn has_contiguous_rows(self) -> bool {
         self.col_stride == self.dtype.size() as isize
     }
+
+    /// Whether the elements fill a range of memory, row after row.
+    #[inline]
+    pub fn is_row_major(self, rows: usize, cols: usize) -> bool {
+        self.has_contiguous_rows()
+            && (rows == 1 || self.row_stride == cols as isize * self.col_stride)
+    }
+
+    /// Whether the elements fill a range of memory, by rows or by columns.
+    #[inline]
+    pub fn is_dense(self, rows: usize, cols: usize) -> bool {
+        self.is_row_major(rows, cols) || self.transposed().is_row_major(cols, rows)
+    }
+
+    /// The same order of elements, at another place and in another type.
+    #[inline]
+    pub fn copy_at(self, origin: *mut u8, dtype: DType) -> Self {
+        let [row_stride, col_stride] = [self.row_stride, self.col_stride]
+            .map(|stride| (stride >> self.dtype.size().trailing_zeros()) * dtype.size() as isize);
+        Self { origin, row_stride, col_stride, dtype }
+    }
 }
 
 /// A matrix cut into panels of equally many columns, each of them a [`Grid`].
@@ -77,6 +98,12 @@ impl Panels {
     #[inline]
     pub fn whole(matrix: Grid) -> Self {
         Self { first: matrix, width: usize::MAX, stride: 0 }
+    }
+
+    /// Whether each row runs on from one panel into the next.
+    #[inline]
+    pub fn are_side_by_side(self) -> bool {
+        self.stride == self.first.col_stride.wrapping_mul(self.width as isize)
     }
 
     #[inline(always)]

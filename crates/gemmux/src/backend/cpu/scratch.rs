@@ -9,7 +9,8 @@ use crate::error::{Result, error};
 pub(super) struct Line(#[expect(dead_code, reason = "reached through pointers")] [u8; 64]);
 
 /// Small products take this much of the stack instead, so that they never allocate.
-const STACK_LINES: usize = 128;
+pub(super) const STACK_BYTES: usize = 8 << 10;
+const STACK_LINES: usize = STACK_BYTES / size_of::<Line>();
 
 /// A product that is cut along `k` holds one buffer while it borrows another.
 const BUFFERS_KEPT: usize = 2;

@@ -1,5 +1,6 @@
 //! One call of a kernel, as a value: to make now, or to keep for later.
 
+use super::convert::ConvertKernel;
 use super::dot::DotKernel;
 use super::finish::FinishKernel;
 use super::pack::PackKernel;
@@ -14,6 +15,7 @@ pub enum Call {
     Dots(DotKernel, Dots),
     Pack(PackKernel, Grid, (usize, usize), Panels),
     Finish(FinishKernel, Finish),
+    Convert(ConvertKernel, [*mut u8; 2], usize),
 }
 
 // SAFETY: an address is only a number; whoever makes the call answers for the access.
@@ -44,6 +46,7 @@ impl Call {
                 Self::Pack(kernel, source, size, target) => {
                     kernel(moved(source), size, Panels { first: moved(target.first), ..target });
                 }
+                Self::Convert(kernel, [from, to], len) => kernel(locate(from), locate(to), len),
                 Self::Finish(kernel, job @ Finish { sums, c, bias, .. }) => {
                     kernel(&Finish {
                         sums: moved(sums),

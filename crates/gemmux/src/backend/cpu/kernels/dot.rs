@@ -4,7 +4,7 @@
 
 use super::Ahead;
 use crate::backend::cpu::grid::Grid;
-use crate::backend::cpu::simd::{Vector, opaque, unrolled};
+use crate::backend::cpu::simd::{CACHE_LINE, Vector, opaque, prefetch, unrolled};
 use crate::tensor::Element;
 
 /// The columns of B that are multiplied at once.
@@ -22,6 +22,8 @@ pub struct Dots {
     pub cols: usize,
     pub depth: usize,
     pub accumulates: bool,
+    /// With each line of B, the one this many bytes on is fetched, unless that is 0.
+    pub fetch_distance: isize,
 }
 
 pub type DotKernel = unsafe fn(&Dots, &mut [Ahead]);
@@ -33,7 +35,7 @@ pub unsafe fn multiply_dots<V: Vector, B: Element, const ROWS: usize>(
     dots: &Dots,
     ahead: &mut [Ahead],
 ) {
-    let Dots { a, b, cols, depth, .. } = *dots;
+    let Dots { a, b, cols, .. } = *dots;
     let mut first_col = 0;
     while first_col < cols {
         let mut lines =
@@ -49,8 +51,8 @@ pub unsafe fn multiply_dots<V: Vector, B: Element, const ROWS: usize>(
         // SAFETY: the caller's contract; the steps cover the elements below `depth`.
         unsafe {
             let sums = match cols - first_col {
-                1 => sum_products::<V, B, ROWS, 1>(lines, depth, ahead),
-                _ => sum_products::<V, B, ROWS, DOT_COLS>(lines, depth, ahead),
+                1 => sum_products::<V, B, ROWS, 1>(lines, dots, ahead),
+                _ => sum_products::<V, B, ROWS, DOT_COLS>(lines, dots, ahead),
             };
             unrolled!(for row in ..ROWS, {
                 let to = dots.sums.address(row, first_col).cast();
@@ -82,7 +84,7 @@ impl<const ROWS: usize> Lines<ROWS> {
 #[inline(always)]
 unsafe fn sum_products<V: Vector, B: Element, const ROWS: usize, const COLS: usize>(
     mut lines: Lines<ROWS>,
-    depth: usize,
+    &Dots { depth, fetch_distance, .. }: &Dots,
     ahead: &mut [Ahead],
 ) -> [[V; DOT_COLS]; ROWS] {
     let (mut steps_left, rest) = (depth / V::LANES, depth % V::LANES);
@@ -91,6 +93,20 @@ unsafe fn sum_products<V: Vector, B: Element, const ROWS: usize, const COLS: usi
         let mut sums = [[V::zero(); DOT_COLS]; ROWS];
         if rest > 0 {
             add_products::<V, B, ROWS, COLS>(&mut sums, lines.after::<V, B>(steps_left), rest);
+        }
+        let steps_per_line = CACHE_LINE / (V::LANES * size_of::<B>());
+        while const { size_of::<B>() == 2 && ROWS <= 2 }
+            && fetch_distance != 0
+            && steps_left >= steps_per_line
+        {
+            unrolled!(for col in ..COLS, {
+                prefetch(lines.b.wrapping_offset(fetch_distance).wrapping_offset(lines.cols[col]));
+            });
+            for _ in 0..steps_per_line {
+                add_products::<V, B, ROWS, COLS>(&mut sums, lines, V::LANES);
+                lines = lines.after::<V, B>(1);
+            }
+            steps_left -= steps_per_line;
         }
         while steps_left > 0 {
             let steps = Ahead::visit_all::<V>(ahead, steps_left);

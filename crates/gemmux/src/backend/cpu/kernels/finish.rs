@@ -1,9 +1,10 @@
 //! The epilogue: from finished sums, while they are in cache, to C.
 
 use super::activation::activate;
+use super::convert::convert;
 use super::pack::{gather, scatter};
 use crate::backend::cpu::grid::Grid;
-use crate::backend::cpu::simd::Vector;
+use crate::backend::cpu::simd::{MAX_LANES, Vector, transpose, unrolled};
 use crate::problem::Activation;
 use crate::tensor::Element;
 
@@ -27,6 +28,19 @@ impl Finish {
     pub fn copy(sums: Grid, (rows, cols): (usize, usize), c: Grid) -> Self {
         Self { rows, cols, sums, c, bias: None, alpha: 1.0, beta: 0.0, activation: None }
     }
+
+    #[inline(always)]
+    fn only_scales(&self) -> bool {
+        self.beta == 0.0 && self.bias.is_none() && self.activation.is_none()
+    }
+
+    /// Whether squares are transposed in registers, for a C whose columns are contiguous.
+    #[inline(always)]
+    pub fn transposes(&self) -> bool {
+        !self.c.has_contiguous_rows()
+            && self.c.transposed().has_contiguous_rows()
+            && self.only_scales()
+    }
 }
 
 pub type FinishKernel = unsafe fn(&Finish);
@@ -40,8 +54,18 @@ pub unsafe fn finish<V: Vector, C: Element>(job: &Finish) {
     let Finish { rows, cols, sums, c, bias, beta, activation, .. } = *job;
     // SAFETY: the caller's CPU.
     let alpha = unsafe { V::zero() }.constant(job.alpha);
-    let only_scales =
-        beta == 0.0 && bias.is_none() && activation.is_none() && c.has_contiguous_rows();
+    if job.transposes() {
+        // SAFETY: the caller's contract.
+        return unsafe { scale_and_transpose::<V, C>(job, alpha) };
+    }
+    let only_scales = job.only_scales() && c.has_contiguous_rows();
+    if only_scales && job.alpha == 1.0 && C::DTYPE != V::Scalar::DTYPE {
+        for row in 0..rows {
+            // SAFETY: the caller vouches for both rows, and sums of another type are not C itself.
+            unsafe { convert::<V, V::Scalar, C>(sums.address(row, 0), c.address(row, 0), cols) };
+        }
+        return;
+    }
     for row in 0..rows {
         let (from, to) = (sums.address(row, 0).cast::<V::Scalar>(), c.address(row, 0).cast::<C>());
         let mut col = 0;
@@ -72,6 +96,49 @@ pub unsafe fn finish<V: Vector, C: Element>(job: &Finish) {
                 col += V::LANES;
             }
         }
+    }
+}
+
+#[inline(always)]
+unsafe fn scale_and_transpose<V: Vector, C: Element>(job: &Finish, alpha: V) {
+    let Finish { rows, cols, sums, c, .. } = *job;
+    for col in (0..cols).step_by(V::LANES) {
+        for row in (0..rows).step_by(V::LANES) {
+            let (height, width) = (V::LANES.min(rows - row), V::LANES.min(cols - col));
+            let (from, to) = (sums.at(row, col), c.at(row, col));
+            // SAFETY: the square is cut to the matrices. The first arm is the second without masks.
+            unsafe {
+                if (height, width) == (V::LANES, V::LANES) {
+                    transpose_square::<V, C>(from, (V::LANES, V::LANES), alpha, to);
+                } else {
+                    transpose_square::<V, C>(from, (height, width), alpha, to);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn transpose_square<V: Vector, C: Element>(
+    sums: Grid,
+    (rows, cols): (usize, usize),
+    alpha: V,
+    c: Grid,
+) {
+    let mut square = [alpha; MAX_LANES];
+    // SAFETY: the caller vouches for `rows` by `cols` of both matrices.
+    unsafe {
+        unrolled!(for row in lanes of V, {
+            if row < rows {
+                square[row] = V::load(sums.address(row, 0).cast(), cols).mul(alpha);
+            }
+        });
+        transpose(&mut square);
+        unrolled!(for col in lanes of V, {
+            if col < cols {
+                square[col].store_as(C::DTYPE, c.address(0, col), rows);
+            }
+        });
     }
 }
 

@@ -6,6 +6,7 @@
 mod activation;
 mod ahead;
 mod call;
+mod convert;
 mod dot;
 mod finish;
 mod pack;
@@ -23,7 +24,7 @@ pub(super) use pack::SHORT_COLUMN;
 pub(super) use sets::InstructionSet;
 pub(super) use shuffle::{Groups, MAX_SHUFFLE_DEPTH, Shuffle};
 use shuffle::{Selectors, ShuffleKernel};
-pub(super) use tile::{SWEEP_DEPTH, TileKernel, Tiles};
+pub(super) use tile::{MIN_FETCHING_ROWS, SWEEP_DEPTH, TileKernel, Tiles};
 
 use std::sync::{Mutex, PoisonError};
 
@@ -39,6 +40,8 @@ pub(super) struct Kernels {
     pub terms_per_step: usize,
     /// See [`Ahead::steps_per_visit`].
     pub steps_per_visit: usize,
+    /// See [`Vector::FETCHES_EACH_LINE`].
+    pub fetches_each_line: bool,
     /// For a B of the summing type.
     pub tiles: TileKernels,
     /// For a B of the input type.
@@ -55,6 +58,9 @@ pub(super) struct Kernels {
     pack_a: pack::PackKernel,
     /// For a C of the input type, and of the summing type.
     finishes: [finish::FinishKernel; 2],
+    /// From the input type to the summing type, and back.
+    widen: convert::ConvertKernel,
+    narrow: convert::ConvertKernel,
     /// With one, calls are only written down.
     tape: Option<Mutex<Vec<Call>>>,
 }
@@ -67,23 +73,37 @@ pub(super) struct PairKernels {
 
 /// Tile kernels by their vectors and then their rows, both from 1.
 #[derive(Clone, Copy)]
-pub(super) struct TileKernels(&'static [&'static [TileKernel]]);
+pub(super) struct TileKernels {
+    within_a_panel: &'static [&'static [TileKernel]],
+    /// The wider ones that follow. They give a few rows enough sums to hide the latency.
+    flat: &'static [&'static [TileKernel]],
+}
 
 impl TileKernels {
     #[inline]
     pub fn max_vectors(self) -> usize {
-        self.0.len()
+        self.within_a_panel.len()
     }
 
     /// The most rows that the registers hold at this width.
     #[inline]
     pub fn max_rows(self, vectors: usize) -> usize {
-        self.0[vectors - 1].len()
+        self.within_a_panel[vectors - 1].len()
+    }
+
+    /// The vectors of the widest tile with this many rows, if that is wider than a panel.
+    #[inline]
+    pub fn flat_vectors(self, rows: usize) -> Option<usize> {
+        let count = self.flat.iter().take_while(|by_rows| rows <= by_rows.len()).count();
+        (count > 0).then_some(self.max_vectors() + count)
     }
 
     #[inline]
     pub fn get(self, rows: usize, vectors: usize) -> TileKernel {
-        self.0[vectors - 1][rows - 1]
+        match self.within_a_panel.get(vectors - 1) {
+            Some(by_rows) => by_rows[rows - 1],
+            None => self.flat[vectors - 1 - self.max_vectors()][rows - 1],
+        }
     }
 }
 
@@ -185,6 +205,22 @@ impl Kernels {
     pub unsafe fn pack_b(&self, source: Grid, size: (usize, usize), target: Panels) {
         // SAFETY: the caller's contract.
         unsafe { self.issue(Call::Pack(self.pack_b, source, size, target), &mut []) }
+    }
+
+    /// # Safety
+    /// Both runs of `len` elements must be valid, and apart.
+    #[inline]
+    pub unsafe fn widen(&self, inputs: *mut u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's contract.
+        unsafe { self.issue(Call::Convert(self.widen, [inputs, to], len), &mut []) }
+    }
+
+    /// # Safety
+    /// As for [`widen`](Self::widen).
+    #[inline]
+    pub unsafe fn narrow(&self, sums: *mut u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's contract.
+        unsafe { self.issue(Call::Convert(self.narrow, [sums, to], len), &mut []) }
     }
 
     /// # Safety

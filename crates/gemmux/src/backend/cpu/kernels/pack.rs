@@ -1,5 +1,6 @@
 //! Copying a block of an operand, with any strides, into contiguous rows of the summing type.
 
+use super::convert::convert;
 use crate::backend::cpu::grid::{Grid, Panels};
 use crate::backend::cpu::simd::{MAX_LANES, Vector, transpose, unrolled};
 use crate::tensor::{DType, Element};
@@ -79,6 +80,14 @@ unsafe fn copy_rows<V: Vector, T: Element>(
     pair_gap: Option<isize>,
     target: Panels,
 ) {
+    if pair_gap.is_none() && (V::LANES..=target.width).contains(&cols) && !V::HAS_MASKS {
+        for row in 0..rows {
+            let (from, to) = (source.address(row, 0), target.first.address(row, 0));
+            // SAFETY: the caller vouches for the row and its copy, which lies in one panel.
+            unsafe { convert::<V, T, V::Scalar>(from, to, cols) };
+        }
+        return;
+    }
     let (whole, rest) = (cols / V::LANES, cols % V::LANES);
     for row in 0..rows {
         let (mut from, mut to) = (source.address(row, 0), Cursor::new(target, row));

@@ -33,10 +33,13 @@ pub(super) fn kernels() -> Option<&'static PairKernels> {
 
 macro_rules! tiles {
     ($($vectors:literal),+) => {
-        TileKernels(&[$(&[
-            tiles::<1, $vectors>, tiles::<2, $vectors>, tiles::<3, $vectors>,
-            tiles::<4, $vectors>, tiles::<5, $vectors>, tiles::<6, $vectors>,
-        ]),+])
+        TileKernels {
+            within_a_panel: &[$(&[
+                tiles::<1, $vectors>, tiles::<2, $vectors>, tiles::<3, $vectors>,
+                tiles::<4, $vectors>, tiles::<5, $vectors>, tiles::<6, $vectors>,
+            ]),+],
+            flat: &[],
+        }
     };
 }
 

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::{Ahead, Dots, Finish, Groups, Kernels, PairKernels, Shuffle, TileKernels, Tiles};
-use super::{dot, finish, pack, shuffle, tile};
+use super::{convert, dot, finish, pack, shuffle, tile};
 use crate::backend::cpu::grid::{Grid, Panels};
 use crate::backend::cpu::simd::{self, Vector};
 use crate::tensor::{DType, Element};
@@ -64,13 +64,16 @@ macro_rules! entry_points {
 
 /// Defines a module with the set whose vectors are in the module of that name in [`simd`].
 ///
-/// Tiles are listed as `vectors: [rows]`. Sweeps have the rows of the widest tiles.
+/// Tiles are listed as `vectors: [rows]`. Sweeps have the rows of a panel's tiles. Dots that widen B
+/// need a register for that.
 macro_rules! instruction_set {
     (
         $name:ident, #[$features:meta], is_available: $is_available:expr, pairs: $pairs:expr,
         tiles: {$($vectors:literal: [$($rows:literal)+]),+},
+        $(flat_tiles: {$($flat_vectors:literal: [$($flat_rows:literal)+]),+},)?
         sweep_rows: [$($sweep_rows:literal)+],
-        dot_rows: [$($dot_rows:literal)+] $(,)?
+        dot_rows: [$($dot_rows:literal)+],
+        widening_dot_rows: [$($widening_dot_rows:literal)+] $(,)?
     ) => {
         pub(super) mod $name {
             use super::*;
@@ -92,10 +95,16 @@ macro_rules! instruction_set {
                 fn packs[V: Vector, T: Element](source: Grid, size: (usize, usize), target: Panels) =
                     pack::pack::<V, T>(source, size, None, target);
                 fn finishes[V: Vector, C: Element](job: &Finish) = finish::finish::<V, C>(job);
+                fn converts[V: Vector, Source: Element, Target: Element](
+                    from: *const u8, to: *mut u8, len: usize
+                ) = convert::convert::<V, Source, Target>(from, to, len);
             }
 
             const fn all_tiles<V: Vector, B: Element>() -> TileKernels {
-                TileKernels(&[$(&[$(tiles::<V, B, $rows, $vectors>),+]),+])
+                TileKernels {
+                    within_a_panel: &[$(&[$(tiles::<V, B, $rows, $vectors>),+]),+],
+                    flat: &[$($(&[$(tiles::<V, B, $flat_rows, $flat_vectors>),+]),+)?],
+                }
             }
 
             const fn kernels<V: Vector, T: Element>() -> Kernels {
@@ -104,10 +113,14 @@ macro_rules! instruction_set {
                     lanes: V::LANES,
                     terms_per_step: 1,
                     steps_per_visit: Ahead::steps_per_visit::<V>(),
+                    fetches_each_line: V::FETCHES_EACH_LINE,
                     tiles: all_tiles::<V, V::Scalar>(),
                     input_tiles: all_tiles::<V, T>(),
                     sweeps: &[$(sweeps::<V, T, $sweep_rows>),+],
-                    dots: &[$(dots::<V, T, $dot_rows>),+],
+                    dots: match size_of::<T>() < size_of::<V::Scalar>() {
+                        true => &[$(dots::<V, T, $widening_dot_rows>),+],
+                        false => &[$(dots::<V, T, $dot_rows>),+],
+                    },
                     shuffles: [
                         shuffles::<V, T, 1>, shuffles::<V, T, 2>,
                         shuffles::<V, T, 3>, shuffles::<V, T, 4>,
@@ -116,6 +129,8 @@ macro_rules! instruction_set {
                     pack_b: packs::<V, T>,
                     pack_a: packs::<V, T>,
                     finishes: [finishes::<V, T>, finishes::<V, V::Scalar>],
+                    widen: converts::<V, T, V::Scalar>,
+                    narrow: converts::<V, V::Scalar, T>,
                     tape: None,
                 }
             }
@@ -146,6 +161,7 @@ instruction_set! {
     tiles: {1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8], 4: [1 2 3 4 5 6]},
     sweep_rows: [1 2 3 4 5 6],
     dot_rows: [1 2 3 4 5 6],
+    widening_dot_rows: [1 2 3 4 5 6],
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -157,8 +173,10 @@ instruction_set! {
         && is_x86_feature_detected!("f16c"),
     pairs: || None,
     tiles: {1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6]},
+    flat_tiles: {3: [1 2 3], 4: [1 2], 5: [1], 6: [1], 7: [1], 8: [1]},
     sweep_rows: [1 2 3 4 5 6],
     dot_rows: [1 2 3],
+    widening_dot_rows: [1 2],
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -170,6 +188,7 @@ instruction_set! {
     tiles: {1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8], 4: [1 2 3 4 5 6]},
     sweep_rows: [1 2 3 4 5 6],
     dot_rows: [1 2 3 4 5 6],
+    widening_dot_rows: [1 2 3 4 5 6],
 }
 
 instruction_set! {
@@ -180,4 +199,5 @@ instruction_set! {
     tiles: {1: [1 2 3 4], 2: [1 2 3 4]},
     sweep_rows: [1 2 3 4],
     dot_rows: [1 2],
+    widening_dot_rows: [1 2],
 }

@@ -34,6 +34,23 @@ pub struct Groups {
     pub beta: f64,
 }
 
+impl Groups {
+    /// How many of the first may be whole vectors that reach into later groups, whose own stores
+    /// then replace the excess.
+    #[inline(always)]
+    fn overlapping<V: Vector, T>(&self) -> usize {
+        let is_dense = |it: usize| self.steps[it] == (self.lens[it] * size_of::<T>()) as isize;
+        let may_overlap = !V::HAS_MASKS
+            && self.count >= V::LANES
+            && self.beta == 0.0
+            && is_dense(0)
+            && (is_dense(1) || self.steps[1] == 0)
+            && is_dense(2);
+        // Each group has at least one element.
+        if may_overlap { self.count - (V::LANES - 1) } else { 0 }
+    }
+}
+
 /// Takes the origins of the first group in A, B and C.
 pub type ShuffleKernel = unsafe fn(&Shuffle, &Groups, *const u8, *const u8, *mut u8);
 
@@ -62,25 +79,32 @@ pub unsafe fn multiply_groups<V: Vector, T: Element, const DEPTH: usize>(
                 b_factors[step] = V::load_as(T::DTYPE, row, lens[1]).permute(selectors[step][1]);
             });
         }
-        for _ in 0..count {
-            if steps[1] != 0 {
-                let b_lanes = V::load_as(T::DTYPE, b, lens[1]);
-                unrolled!(for step in ..DEPTH, {
-                    b_factors[step] = b_lanes.permute(selectors[step][1]);
-                });
-            }
-            let (a_lanes, mut sums) = (V::load_as(T::DTYPE, a, lens[0]), V::zero());
-            unrolled!(for step in ..DEPTH, {
-                sums = a_lanes.permute(selectors[step][0]).mul_add(b_factors[step], sums);
-            });
-            sums = sums.mul(scale);
-            if beta != 0.0 {
-                sums = V::load_as(T::DTYPE, c, lens[2]).mul_add(sums.constant(beta), sums);
-            }
-            sums.store_as(T::DTYPE, c, lens[2]);
-            a = a.wrapping_offset(steps[0]);
-            b = b.wrapping_offset(steps[1]);
-            c = c.wrapping_offset(steps[2]);
+        macro_rules! multiply {
+            ($count:expr, $lens:expr, $reads_c:expr) => {
+                for _ in 0..$count {
+                    if steps[1] != 0 {
+                        let b_lanes = V::load_as(T::DTYPE, b, $lens[1]);
+                        unrolled!(for step in ..DEPTH, {
+                            b_factors[step] = b_lanes.permute(selectors[step][1]);
+                        });
+                    }
+                    let (a_lanes, mut sums) = (V::load_as(T::DTYPE, a, $lens[0]), V::zero());
+                    unrolled!(for step in ..DEPTH, {
+                        sums = a_lanes.permute(selectors[step][0]).mul_add(b_factors[step], sums);
+                    });
+                    sums = sums.mul(scale);
+                    if $reads_c {
+                        sums = V::load_as(T::DTYPE, c, $lens[2]).mul_add(sums.constant(beta), sums);
+                    }
+                    sums.store_as(T::DTYPE, c, $lens[2]);
+                    a = a.wrapping_offset(steps[0]);
+                    b = b.wrapping_offset(steps[1]);
+                    c = c.wrapping_offset(steps[2]);
+                }
+            };
         }
+        let overlapping = groups.overlapping::<V, T>();
+        multiply!(overlapping, [V::LANES; 3], false);
+        multiply!(count - overlapping, lens, beta != 0.0);
     }
 }

@@ -3,9 +3,14 @@
 //! Each step along `k` loads a row of B as vectors, and multiplies it by one element from each row
 //! of A. Strides are values, so one kernel reads both packed operands and the caller's own.
 
+use std::hint::black_box;
+
 use super::Ahead;
-use crate::backend::cpu::simd::{Real, Vector, opaque, unrolled};
+use crate::backend::cpu::simd::{Real, Vector, opaque, prefetch_near, unrolled};
 use crate::tensor::Element;
+
+/// Lower tiles are bound by their loads, and have no turn to spare for a fetch.
+pub const MIN_FETCHING_ROWS: usize = 3;
 
 /// A run of equal tiles, each `C = alpha * A * B + beta * C`. Strides are in bytes.
 ///
@@ -20,6 +25,8 @@ pub struct Tiles {
     pub a_col_stride: isize,
     pub b_row_stride: isize,
     pub c_row_stride: isize,
+    /// From a row of B to a line that will be wanted shortly.
+    pub b_lead: isize,
     /// From one tile to the next in A, B and C.
     pub steps: [isize; 3],
     pub alpha: f64,
@@ -79,7 +86,7 @@ unsafe fn sum_tile<
     last_lanes: usize,
     ahead: &mut [Ahead],
 ) -> [[V; VECTORS]; ROWS] {
-    let Tiles { a_row_stride, a_col_stride, b_row_stride, .. } = *tiles;
+    let Tiles { a_row_stride, a_col_stride, b_row_stride, b_lead, .. } = *tiles;
     // SAFETY: the caller's CPU.
     let zero = unsafe { V::zero() };
     let mut sums = [[zero; VECTORS]; ROWS];
@@ -92,6 +99,9 @@ unsafe fn sum_tile<
         let steps = Ahead::visit_all::<V>(ahead, steps_left);
         steps_left -= steps;
         for _ in 0..steps {
+            if const { V::FETCHES_EACH_LINE && ROWS >= MIN_FETCHING_ROWS && VECTORS > 1 } {
+                prefetch_near(b.wrapping_offset(b_lead));
+            }
             let mut b_row = [zero; VECTORS];
             unrolled!(for vector in ..VECTORS, {
                 let len = if vector + 1 == VECTORS { last_lanes } else { V::LANES };
@@ -134,14 +144,19 @@ pub unsafe fn sweep_tiles<V: Vector, B: Element, const ROWS: usize>(
     (a, mut b, mut c): (*const u8, *const u8, *mut u8),
 ) {
     let Tiles { count, a_row_stride, a_col_stride, b_row_stride, steps, .. } = *tiles;
-    let mut factors = [[V::Scalar::default(); ROWS]; SWEEP_DEPTH];
+    // SAFETY: the caller's CPU.
+    let mut factors = [[unsafe { V::zero() }; ROWS]; SWEEP_DEPTH];
     for (step, factors) in factors.iter_mut().enumerate() {
         for (row, factor) in factors.iter_mut().enumerate() {
             let from =
                 a.wrapping_offset(row as isize * a_row_stride + step as isize * a_col_stride);
             // SAFETY: this is an element of the tiles' A.
-            *factor = unsafe { from.cast::<V::Scalar>().read_unaligned() };
+            *factor = unsafe { V::splat(from.cast::<V::Scalar>().read_unaligned()) };
         }
+    }
+    if const { ROWS > 1 && !V::HAS_MASKS } {
+        // They outnumber the registers. Spilled ones would not be aligned, but an array is.
+        black_box(&mut factors);
     }
     for _ in 0..count {
         // SAFETY: the caller's contract, for this tile.
@@ -151,7 +166,7 @@ pub unsafe fn sweep_tiles<V: Vector, B: Element, const ROWS: usize>(
                 let from = b.wrapping_offset(step as isize * b_row_stride);
                 let b_row = V::load_as(B::DTYPE, from, V::LANES);
                 unrolled!(for row in ..ROWS, {
-                    sums[row][0] = V::splat(factors[step][row]).mul_add(b_row, sums[row][0]);
+                    sums[row][0] = factors[step][row].mul_add(b_row, sums[row][0]);
                 });
             });
             store_tile(tiles, sums, c, V::LANES);

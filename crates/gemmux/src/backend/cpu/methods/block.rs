@@ -18,6 +18,10 @@ const MIN_FETCHED_DEPTH: usize = 64;
 /// A panel of B this deep stays in level 1 while all of A passes.
 const MAX_DEPTH_DOWNWARDS: usize = 64;
 
+/// How far ahead of itself a tile fetches B, along its rows or down them.
+const LEAD_BYTES: usize = 128;
+const LEAD_ROWS: isize = 8;
+
 /// Whether each strip of A, and of C, is fetched during the one before.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Fetches {
@@ -84,22 +88,45 @@ impl Block {
             a_col_stride: self.a.col_stride,
             b_row_stride: self.b.first.row_stride,
             c_row_stride: self.c.row_stride,
+            b_lead: self.b_lead(),
             steps: [0; 3],
             alpha: self.alpha,
             beta: self.beta,
         }
     }
 
+    /// Shallow tiles on long rows fetch for the tiles beside them, and others for their own steps.
+    #[inline]
+    fn b_lead(&self) -> isize {
+        let stride = self.b.first.row_stride;
+        match self.depth <= MAX_DEPTH_DOWNWARDS && stride.unsigned_abs() > 4 * LEAD_BYTES {
+            true => LEAD_BYTES as isize,
+            // Such rows share cache sets, and would evict each other.
+            false if stride % (cost::L1_WAY_BYTES / 2) as isize == 0 => {
+                stride.wrapping_mul(LEAD_ROWS / 4)
+            }
+            false => stride.wrapping_mul(LEAD_ROWS),
+        }
+    }
+
+    #[inline]
+    fn tile_kernels(&self, kernels: &Kernels) -> TileKernels {
+        if self.b.first.dtype == kernels.sum_type { kernels.tiles } else { kernels.input_tiles }
+    }
+
     /// # Safety
     /// Every element of the three matrices must be valid, and C's must be this thread's alone.
     #[inline]
     pub unsafe fn multiply(&self, kernels: &Kernels, ahead: &mut Lookahead, fetches: Fetches) {
-        let tiles = if self.b.first.dtype == kernels.sum_type {
-            kernels.tiles
-        } else {
-            kernels.input_tiles
-        };
+        let tiles = self.tile_kernels(kernels);
         let is_narrow = self.cols <= self.b.width;
+        if !is_narrow
+            && let Some(widest) = tiles.flat_vectors(self.rows)
+            && self.b.are_side_by_side()
+        {
+            // SAFETY: the caller's contract.
+            return unsafe { self.multiply_flat(kernels, tiles, widest, ahead) };
+        }
         // Hardware alone fetches the strips of a narrow product, if they are quick or interleave.
         let are_long = !is_narrow || self.depth >= MIN_FETCHED_DEPTH;
         let fetches = Fetches {
@@ -112,9 +139,7 @@ impl Block {
         // SAFETY: the caller's contract.
         unsafe {
             if (is_narrow || is_tall) && !fetches.a && !fetches.c {
-                for (index, cols) in blocks(self.cols, self.b.width).enumerate() {
-                    let b = Panels { first: self.b.panel(index), ..self.b };
-                    let panel = Self { cols: cols.len(), b, c: self.c.at(0, cols.start), ..*self };
+                for panel in self.panels() {
                     for (kernel, run, origins) in panel.runs_downwards(kernels, tiles) {
                         kernels.issue(Call::Tiles(kernel, run, origins), ahead);
                     }
@@ -123,6 +148,42 @@ impl Block {
                 self.multiply_across(kernels, tiles, ahead, fetches);
             }
         }
+    }
+
+    /// As [`multiply`](Self::multiply), for `count` blocks that are `steps` apart in A, B and C, and
+    /// stay in level 1. Each run of tiles goes through all of them.
+    #[inline]
+    pub unsafe fn multiply_each(
+        &self,
+        (count, steps): (usize, [isize; 3]),
+        kernels: &Kernels,
+        ahead: &mut Lookahead,
+    ) {
+        if count == 1 {
+            // SAFETY: the caller's contract.
+            return unsafe { self.multiply(kernels, ahead, Fetches::NONE) };
+        }
+        for panel in self.panels() {
+            for (kernel, run, origins) in panel.runs_downwards(kernels, self.tile_kernels(kernels))
+            {
+                for tile in 0..run.count as isize {
+                    let origins =
+                        [0, 1, 2].map(|it| origins[it].wrapping_offset(run.steps[it] * tile));
+                    let along_batch = Call::Tiles(kernel, Tiles { count, steps, ..run }, origins);
+                    // SAFETY: this is the same tile of each block, which the caller vouches for.
+                    unsafe { kernels.issue(along_batch, ahead) };
+                }
+            }
+        }
+    }
+
+    /// The block's parts that have one panel of B each.
+    #[inline]
+    fn panels(&self) -> impl Iterator<Item = Self> {
+        blocks(self.cols, self.b.width).enumerate().map(|(index, cols)| {
+            let b = Panels { first: self.b.panel(index), ..self.b };
+            Self { cols: cols.len(), b, c: self.c.at(0, cols.start), ..*self }
+        })
     }
 
     /// As [`multiply`](Self::multiply), for plain sums of one strip with a B of the input type that
@@ -180,6 +241,32 @@ impl Block {
             row += height * count;
             (tiles.get(height, vectors), run, origins)
         })
+    }
+
+    /// One low strip, in tiles of up to `widest` vectors that take no notice of the panels.
+    unsafe fn multiply_flat(
+        &self,
+        kernels: &Kernels,
+        tiles: TileKernels,
+        widest: usize,
+        ahead: &mut Lookahead,
+    ) {
+        let (Self { a, c, cols, .. }, b, mut col) = (*self, self.b.first, 0);
+        for (vectors, count) in strips(kernels.vectors_for(cols), widest) {
+            let width = vectors * kernels.lanes;
+            let steps = [0, b.col_stride, c.col_stride].map(|step| step * width as isize);
+            let edges = usize::from(col + count * width > cols);
+            for (count, end) in [(count - edges, width), (edges, cols)] {
+                if count > 0 {
+                    let run = Tiles { count, steps, ..self.tile(kernels, end) };
+                    let origins = [a.origin, b.address(0, col), c.address(0, col)];
+                    let call = Call::Tiles(tiles.get(self.rows, vectors), run, origins);
+                    // SAFETY: the runs cover the block, which the caller vouches for.
+                    unsafe { kernels.issue(call, ahead) };
+                    col += count * width;
+                }
+            }
+        }
     }
 
     /// For each strip, one run of tiles for all whole panels, and a tile at the edge.

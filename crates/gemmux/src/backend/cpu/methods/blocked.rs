@@ -13,33 +13,13 @@
 use std::ops::Range;
 
 use super::block::{Block, Fetches, Lookahead, visits};
+use super::blocking::{Blocking, Reading};
 use super::share::{Grain, Task};
 use super::{Context, Method, cost};
 use crate::backend::cpu::grid::{Grid, Panels};
 use crate::backend::cpu::kernels::{Ahead, Kernels};
 use crate::backend::cpu::product::{Product, Products, blocks, even_block};
 use crate::backend::cpu::simd::CACHE_LINE;
-
-/// Rows of B that one strip reads along before it goes on to the next ones.
-const STRIP_DEPTH: usize = 32;
-
-/// The sums of a sweep stay in cache.
-const MAX_SWEEP_COLS: usize = 4096;
-
-/// Hardware follows a tile down rows that are closer than this.
-const WIDE_ROW_BYTES: usize = 2048;
-
-/// In memory, it follows rows side by side only if each has pages of its own.
-const WIDE_ROW_BYTES_IN_MEMORY: usize = 4096;
-
-/// About what one core can count on of a level 3 cache.
-const L2_SIZES_IN_L3: f64 = 8.0;
-
-/// With more rows than this, waiting for each block of B is a small part of the time.
-const MAX_ROWS_THAT_WAIT_FOR_B: usize = 256;
-
-/// It bounds the sums of a chunk when `k` is thin.
-const MAX_BLOCK_COLS: usize = 2048;
 
 /// A band this tall makes packing B again for the next cost under 1%.
 const BAND_ROWS: usize = 1008;
@@ -59,15 +39,6 @@ pub struct Blocked {
     fetches_b: bool,
     fetches_whole_a: bool,
     sums: Sums,
-}
-
-/// How the kernels get at B.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Reading {
-    Packed,
-    InPlace,
-    /// In place, in the order that suits a B from beyond level 2.
-    Swept,
 }
 
 /// Where the tile kernels write.
@@ -99,60 +70,15 @@ struct Buffers {
 
 impl Blocked {
     pub fn packed(products: &Products<'_>, context: Context<'_>) -> Self {
-        let (sizes, fetches_b) = Self::cache_blocks(products, context);
-        Self::new(products, context, sizes, Reading::Packed, fetches_b)
-    }
-
-    /// The depth and the columns of a block of B, and whether to fetch each during the one before.
-    fn cache_blocks(products: &Products<'_>, context: Context<'_>) -> ((usize, usize), bool) {
-        let Product { m, n, k, .. } = products.first;
-        let (size, width) = (context.kernels.sum_type.size(), context.kernels.panel_width());
-        // A block of B takes half of level 2. With few rows, the next block is fetched meanwhile,
-        // and needs room too.
-        let fetches_b = m <= MAX_ROWS_THAT_WAIT_FOR_B && cost::exceeds_l2(products, context);
-        let b_len = context.caches.l2 / if fetches_b { 4 } else { 2 } / size;
-        // A strip of A takes a quarter of level 1. A narrow B leaves room for longer strips, which
-        // come from memory faster.
-        let strip = context.caches.l1 / 4 / context.strip_rows() / size;
-        let steps = (b_len / n.next_multiple_of(width)).clamp(strip, 2 * strip);
-        let depth = even_block(k, steps * context.kernels.terms_per_step, 16);
-        let most_cols = b_len / context.kernels.steps(depth).max(1);
-        let cols = even_block(n, most_cols.clamp(width, MAX_BLOCK_COLS) / width * width, width);
-        ((depth, cols), fetches_b)
+        Self::new(products, context, Blocking::packed(products, context))
     }
 
     pub fn stream(products: &Products<'_>, context: Context<'_>) -> Option<Self> {
-        let Product { m, n, k, b, b_is_packed, .. } = products.first;
-        if !b.has_contiguous_rows() {
-            return None;
-        }
-        let (is_one_strip, l2) = (m <= context.strip_rows(), context.caches.l2 as f64);
-        let b_bytes = cost::bytes(b, k, n) * products.len() as f64;
-        let is_in_memory = b_bytes > L2_SIZES_IN_L3 * l2;
-        let wide_bytes = if is_in_memory { WIDE_ROW_BYTES_IN_MEMORY } else { WIDE_ROW_BYTES };
-        if !is_one_strip || b_is_packed || b.row_stride.unsigned_abs() < wide_bytes {
-            let (sizes, fetches_b) = Self::cache_blocks(products, context);
-            // One strip has no arithmetic to hide a fetch from level 3 behind.
-            let fetches_b = fetches_b && (is_in_memory || !is_one_strip);
-            return Some(Self::new(products, context, sizes, Reading::InPlace, fetches_b));
-        }
-        // One strip reads each element of B once, so it goes along a few whole rows at a time.
-        let cols = even_block(n, MAX_SWEEP_COLS, context.kernels.panel_width());
-        // With more rows, the sweep's many passes over the sums pay only for a B from memory.
-        let sweeps = is_in_memory || m <= 2 && b_bytes > l2;
-        let reading = if sweeps { Reading::Swept } else { Reading::InPlace };
-        let method =
-            Self::new(products, context, (STRIP_DEPTH.min(k).max(1), cols), reading, false);
-        Some(Self { fetches: Fetches::NONE, ..method })
+        Some(Self::new(products, context, Blocking::stream(products, context)?))
     }
 
-    fn new(
-        products: &Products<'_>,
-        context: Context<'_>,
-        (block_depth, block_cols): (usize, usize),
-        reading: Reading,
-        fetches_b: bool,
-    ) -> Self {
+    fn new(products: &Products<'_>, context: Context<'_>, blocking: Blocking) -> Self {
+        let Blocking { depth: block_depth, cols: block_cols, reading, fetches_b } = blocking;
         let product @ &Product { m, k, a, c, beta, .. } = &products.first;
         let sum_type = context.kernels.sum_type;
         let is_one_pass = k <= block_depth && reading != Reading::Swept || k == 0;
@@ -172,7 +98,10 @@ impl Blocked {
             true => TRANSPOSED_CHUNK_ROWS,
             false => context.rows_in_l1(block_cols.max(block_depth)),
         };
-        let fetches = Fetches::new(products, context);
+        let fetches = match reading {
+            Reading::Packed | Reading::InPlace => Fetches::new(products, context),
+            Reading::AlongRows | Reading::Swept => Fetches::NONE,
+        };
         let fetches_whole_a = fetches.a
             && fetches_b
             && cost::bytes(a, m, block_depth) <= context.caches.l2 as f64 / 4.0;
@@ -384,14 +313,14 @@ impl Method for Blocked {
         }
         if self.packs_b() {
             cycles += cost::packing(context, b, kernels.steps(k), n);
-        } else {
+        } else if self.reading == Reading::InPlace || !kernels.fetches_each_line {
             cycles *= cost::in_place_b_slowdown(product, self.block_depth, context);
         }
         if self.packs_a {
             cycles += cost::packing(context, a, m, kernels.steps(k));
         }
         if matches!(self.sums, Sums::Chunk | Sums::Band) {
-            cycles += cost::finishing(kernels, c, m, n);
+            cycles += cost::finishing(kernels, &product.finish_from(c));
         }
         cycles + cost::BLOCK_CYCLES * k.div_ceil(self.block_depth).max(1) as f64
     }

@@ -6,7 +6,7 @@
 use super::Context;
 use super::block::strips;
 use crate::backend::cpu::grid::Grid;
-use crate::backend::cpu::kernels::{DOT_COLS, Kernels, SHORT_COLUMN, TileKernels};
+use crate::backend::cpu::kernels::{DOT_COLS, Finish, Kernels, SHORT_COLUMN, TileKernels};
 use crate::backend::cpu::product::{Product, Products};
 use crate::backend::cpu::simd::CACHE_LINE;
 
@@ -23,7 +23,7 @@ const LATENCY: f64 = 4.0;
 const FAR_BYTES_PER_CYCLE: f64 = 10.0;
 
 /// Addresses this far apart compete for one set of the level 1 cache.
-const L1_WAY_BYTES: usize = 4096;
+pub(super) const L1_WAY_BYTES: usize = 4096;
 
 #[inline]
 pub(super) fn bytes(matrix: Grid, rows: usize, cols: usize) -> f64 {
@@ -71,11 +71,19 @@ pub(super) fn tiles(
         .sum()
 }
 
-pub(super) fn dots(kernels: &Kernels, [m, n, k]: [usize; 3], block_depth: usize) -> f64 {
+pub(super) fn dots(
+    kernels: &Kernels,
+    &Product { m, n, k, b, .. }: &Product,
+    block_depth: usize,
+) -> f64 {
+    // Each strip converts B anew, and narrow vectors leave no turn free for that.
+    let is_narrow = kernels.lanes * kernels.sum_type.size() < CACHE_LINE;
+    let converting = if is_narrow && b.dtype != kernels.sum_type { 0.5 } else { 0.0 };
     let (steps, passes) = (kernels.vectors_for(k) as f64, k.div_ceil(block_depth) as f64);
     let group = |rows: usize, cols: usize| {
         // Few operands of this kernel are aligned, so it makes about one load in a cycle.
-        let step = ((rows * cols) as f64 / 2.0).max(LATENCY).max((rows + cols) as f64 / 1.15);
+        let arithmetic = cols as f64 * (rows as f64 / 2.0 + converting);
+        let step = arithmetic.max(LATENCY).max((rows + cols) as f64 / 1.15);
         steps * step * 1.15 + passes * (12.0 + 8.0 * rows as f64)
     };
     let lone = usize::from(n % DOT_COLS == 1);
@@ -103,10 +111,19 @@ pub(super) fn packing(context: Context<'_>, source: Grid, rows: usize, cols: usi
     CALL_CYCLES + work + if is_in_l1 { 0.0 } else { 2.5 * lines }
 }
 
-pub(super) fn finishing(kernels: &Kernels, c: Grid, rows: usize, cols: usize) -> f64 {
+pub(super) fn finishing(kernels: &Kernels, job @ &Finish { rows, cols, c, .. }: &Finish) -> f64 {
     let vectors = kernels.vectors_for(cols) as f64;
+    if job.transposes() {
+        return CALL_CYCLES + (kernels.vectors_for(rows) * kernels.lanes) as f64 * vectors * 4.5;
+    }
     let scattering = if c.has_contiguous_rows() { 0.0 } else { 2.0 * cols as f64 + 6.0 * vectors };
     CALL_CYCLES + rows as f64 * (5.0 + 1.5 * vectors + scattering)
+}
+
+/// One product's share of converting the runs of `group` products.
+pub(super) fn converting(kernels: &Kernels, len: usize, group: usize) -> f64 {
+    let call = if len > 0 { CALL_CYCLES / 2.0 } else { 0.0 };
+    call / group as f64 + len as f64 / kernels.lanes as f64
 }
 
 /// What packing A adds, as a share of the arithmetic.
@@ -131,9 +148,12 @@ pub(super) fn in_place_a_slowdown(product: &Product, depth: usize, context: Cont
     // Rows that share a cache set are evicted between a narrow tile's visits.
     let tile_bytes = context.kernels.panel_width() * context.kernels.sum_type.size();
     let rows_collide = product.m > 1 && product.a.row_stride % L1_WAY_BYTES as isize == 0;
+    let is_far = bytes(product.a, product.m, product.k) > context.caches.l2 as f64;
     match stride.unsigned_abs() {
         ..=CACHE_LINE if rows_collide && tile_bytes <= CACHE_LINE => 1.05,
         ..=CACHE_LINE => 1.0,
+        // Nothing fetches such lines ahead, and narrow tiles have little work to hide the wait.
+        stride if stride > 512 && is_far && tile_bytes <= CACHE_LINE => 1.3,
         _ if lines_stay_in_l1(stride, depth, context) => 1.01,
         stride if stride <= 512 => 1.03,
         _ => 1.3,

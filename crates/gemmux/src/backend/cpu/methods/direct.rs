@@ -48,7 +48,7 @@ impl Direct {
     }
 
     #[inline]
-    fn block(product: &Product, kernels: &Kernels) -> Block {
+    pub fn block(product: &Product, kernels: &Kernels) -> Block {
         let Product { m, n, k, a, c, alpha, beta, .. } = *product;
         let b = product.b_panels(0, kernels.panel_width());
         Block { rows: m, cols: n, depth: k, a, b, c, alpha, beta }

@@ -31,6 +31,8 @@ pub struct DotProducts {
     sums_in_c: bool,
     chunk_cols: usize,
     fetches_b: bool,
+    /// How far ahead the kernel itself fetches B, line for line, or 0.
+    cols_fetched_ahead: usize,
 }
 
 impl DotProducts {
@@ -45,6 +47,8 @@ impl DotProducts {
         let in_l1 = context.caches.l1 / 3 / (DOT_COLS * b.dtype.size());
         // A copy is aligned, and its rows don't compete for cache sets.
         let repays_a_copy = m > 1 && n >= 64 && k >= 64;
+        let (is_far, hides_b) = (cost::exceeds_l2(products, context), m >= MIN_ROWS_THAT_HIDE_B);
+        let converts_slowly = kernels.fetches_each_line && b.dtype != kernels.sum_type;
         Some(Self {
             rows: m,
             sums_in_c: c.dtype == kernels.sum_type && c.has_contiguous_rows() && beta == 0.0,
@@ -57,7 +61,8 @@ impl DotProducts {
             },
             l1_depth: in_l1,
             packs_a: a.dtype != kernels.sum_type || !a.has_contiguous_rows() || repays_a_copy,
-            fetches_b: m >= MIN_ROWS_THAT_HIDE_B && cost::exceeds_l2(products, context),
+            fetches_b: is_far && hides_b,
+            cols_fetched_ahead: if is_far && !hides_b && converts_slowly { DOT_COLS } else { 0 },
         })
     }
 
@@ -95,6 +100,7 @@ impl DotProducts {
                     cols: cols.len(),
                     depth: depths.len(),
                     accumulates: slab.accumulates || depths.start > 0,
+                    ..slab
                 };
                 for (height, count) in strips(rows, tallest) {
                     for _ in 0..count {
@@ -112,11 +118,11 @@ impl DotProducts {
 
 impl Method for DotProducts {
     fn cycles(&self, product: &Product, context: Context<'_>) -> f64 {
-        let (Product { m, n, k, a, c, .. }, kernels) = (*product, context.kernels);
+        let (Product { m, k, a, c, .. }, kernels) = (*product, context.kernels);
         let packing = if self.packs_a { cost::packing(context, a, m, k) } else { 0.0 };
-        cost::dots(kernels, [m, n, k], self.block_depth)
+        cost::dots(kernels, product, self.block_depth)
             + packing
-            + if self.sums_in_c { 0.0 } else { cost::finishing(kernels, c, m, n) }
+            + if self.sums_in_c { 0.0 } else { cost::finishing(kernels, &product.finish_from(c)) }
             + cost::BLOCK_CYCLES
     }
 
@@ -153,7 +159,10 @@ impl Method for DotProducts {
                         a = a_buffer;
                     }
                     let (b, accumulates) = (chunk.b.at(depths.start, 0), depths.start > 0);
-                    let slab = Dots { a, b, sums, cols: chunk.n, depth, accumulates };
+                    let fetch_distance =
+                        b.col_stride.wrapping_mul(self.cols_fetched_ahead as isize);
+                    let slab =
+                        Dots { a, b, sums, cols: chunk.n, depth, accumulates, fetch_distance };
                     // SAFETY: each matrix is a part of the caller's, or a buffer that holds it.
                     unsafe { self.add_slab(slab, m, kernels) };
                 }

@@ -2,6 +2,7 @@
 
 mod block;
 mod blocked;
+mod blocking;
 mod cost;
 mod deep;
 mod direct;
@@ -12,6 +13,7 @@ mod share;
 mod shared_a;
 mod shortcut;
 mod shuffled;
+mod widened;
 
 pub(super) use plan::{Algorithm, Plan};
 pub(super) use shortcut::Shortcut;

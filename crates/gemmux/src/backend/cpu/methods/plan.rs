@@ -8,6 +8,7 @@ use super::paired::Paired;
 use super::share::{Task, Tasks, repays_threads, useful_threads};
 use super::shared_a::SharedA;
 use super::shuffled::Shuffled;
+use super::widened::Widened;
 use super::{Context, Method, Seats, cost};
 use crate::backend::cpu::product::{Product, Products};
 use crate::backend::cpu::scratch::with_scratch;
@@ -43,6 +44,7 @@ impl Algorithm {
 #[derive(Clone, Copy)]
 enum AnyMethod {
     Direct(Direct),
+    Widened(Widened),
     Shuffled(Shuffled),
     Dots(DotProducts),
     Blocked(Blocked),
@@ -53,7 +55,9 @@ impl AnyMethod {
     #[inline]
     fn new(algorithm: Algorithm, products: &Products<'_>, context: Context<'_>) -> Option<Self> {
         match algorithm {
-            Algorithm::Direct => Direct::new(products, context).map(Self::Direct),
+            Algorithm::Direct => Direct::new(products, context)
+                .map(Self::Direct)
+                .or_else(|| Widened::new(products, context).map(Self::Widened)),
             Algorithm::Shuffle => Shuffled::new(products, context.kernels).map(Self::Shuffled),
             Algorithm::Stream => Blocked::stream(products, context).map(Self::Blocked),
             Algorithm::Dot => DotProducts::new(products, context).map(Self::Dots),
@@ -66,6 +70,7 @@ impl AnyMethod {
     fn cycles(&self, product: &Product, context: Context<'_>) -> f64 {
         match self {
             Self::Direct(method) => method.cycles(product, context),
+            Self::Widened(method) => method.cycles(product, context),
             Self::Shuffled(method) => method.cycles(product, context),
             Self::Dots(method) => method.cycles(product, context),
             Self::Blocked(method) => method.cycles(product, context),
@@ -130,6 +135,7 @@ impl Plan {
         match &self.method {
             _ if self.deep.is_some() => None,
             AnyMethod::Direct(method) => Some(method),
+            AnyMethod::Widened(method) => Some(method),
             AnyMethod::Shuffled(method) => Some(method),
             AnyMethod::Dots(method) => Some(method),
             AnyMethod::Blocked(method) => Some(method),
@@ -171,6 +177,7 @@ impl Plan {
         unsafe {
             match &self.method {
                 AnyMethod::Direct(method) => work.run(method, context),
+                AnyMethod::Widened(method) => work.run(method, context),
                 AnyMethod::Shuffled(method) => work.run(method, context),
                 AnyMethod::Dots(method) => work.run(method, context),
                 AnyMethod::Blocked(method) => work.run_blocked(method, context),

@@ -39,6 +39,12 @@ pub(super) struct Grain {
     pub extra_cols: usize,
 }
 
+impl Grain {
+    /// Only the batch is cut.
+    pub const WHOLE_PRODUCTS: Self =
+        Self { rows: usize::MAX, cols: usize::MAX, extra_rows: 0, extra_cols: 0 };
+}
+
 /// A rectangle of C in each of some products.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Task {

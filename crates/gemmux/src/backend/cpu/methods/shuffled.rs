@@ -20,16 +20,6 @@ enum Unit {
     Product,
 }
 
-/// Whether the elements fill a range of memory, by rows or by columns.
-fn is_dense(matrix: Grid, rows: usize, cols: usize) -> bool {
-    is_row_major(matrix, rows, cols) || is_row_major(matrix.transposed(), cols, rows)
-}
-
-fn is_row_major(matrix: Grid, rows: usize, cols: usize) -> bool {
-    matrix.has_contiguous_rows()
-        && (rows == 1 || matrix.row_stride == cols as isize * matrix.col_stride)
-}
-
 /// The elements from the first of a row to its last.
 fn row_span(matrix: Grid, cols: usize) -> usize {
     (cols - 1) * (matrix.col_stride.unsigned_abs() >> matrix.dtype.size().trailing_zeros()) + 1
@@ -44,20 +34,20 @@ impl Shuffled {
             && a.dtype == c.dtype
             && !product.has_bias_or_activation()
             && !product.b_is_packed
-            && is_dense(b, k, n)
-            && is_row_major(c, m, n);
+            && b.is_dense(k, n)
+            && c.is_row_major(m, n);
         if !fits {
             return None;
         }
         let lens = [m * k, k * n, m * n];
         let longest = lens.into_iter().fold(1, usize::max);
-        if longest <= lanes && is_dense(a, m, k) {
+        if longest <= lanes && a.is_dense(m, k) {
             let (_, steps) = products.finest_axis();
             let follow_each_other = steps == lens.map(|len| (len * a.dtype.size()) as isize);
             let units_per_group = if follow_each_other { lanes / longest } else { 1 };
             return Some(Self { unit: Unit::Product, units_per_group });
         }
-        is_row_major(a, m, k).then(|| Self { unit: Unit::Row, units_per_group: lanes / k.max(n) })
+        a.is_row_major(m, k).then(|| Self { unit: Unit::Row, units_per_group: lanes / k.max(n) })
     }
 
     fn selectors(&self, product: &Product, kernels: &Kernels) -> Shuffle {

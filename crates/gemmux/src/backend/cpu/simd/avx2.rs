@@ -2,9 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::cast;
-
-use super::{Vector, intrinsics, read_first, write_first};
+use super::{Vector, intrinsics};
 use crate::tensor::DType;
 
 #[derive(Clone, Copy)]
@@ -22,6 +20,60 @@ unsafe fn first_words(len: usize) -> __m256i {
     }
 }
 
+/// The first `len` of eight 16-bit elements, and then zeros.
+#[inline(always)]
+unsafe fn load_halves(from: *const u16, len: usize) -> __m128i {
+    // SAFETY: the caller's CPU, and only its `len` elements are read.
+    unsafe {
+        if len == F32::LANES {
+            return _mm_loadu_si128(from.cast());
+        }
+        // Masks cover whole words, so the last element comes on its own.
+        let pairs = _mm_maskload_epi32(from.cast(), _mm256_castsi256_si128(first_words(len / 2)));
+        let last = _mm_set1_epi16(from.add(len - 1).cast::<i16>().read_unaligned());
+        let is_last =
+            _mm_cmpeq_epi16(_mm_set1_epi16(len as i16), _mm_setr_epi16(1, 2, 3, 4, 5, 6, 7, 8));
+        _mm_or_si128(pairs, _mm_and_si128(last, is_last))
+    }
+}
+
+/// Writes the first `len` elements, fewer than all. A masked store is slower on AMD's cores.
+#[inline(always)]
+unsafe fn store_some<T>(vector: __m256i, to: *mut T, len: usize) {
+    let (bytes, mut to) = (len * size_of::<T>(), to.cast::<u8>());
+    // SAFETY: the caller's CPU, and the pieces add up to its `len` elements.
+    unsafe {
+        let mut rest = _mm256_castsi256_si128(vector);
+        if size_of::<T>() > 2 && bytes & 16 != 0 {
+            _mm_storeu_si128(to.cast(), rest);
+            (rest, to) = (_mm256_extracti128_si256::<1>(vector), to.add(16));
+        }
+        if bytes & 8 != 0 {
+            _mm_storeu_si64(to, rest);
+            (rest, to) = (_mm_srli_si128::<8>(rest), to.add(8));
+        }
+        if bytes & 4 != 0 {
+            _mm_storeu_si32(to, rest);
+            (rest, to) = (_mm_srli_si128::<4>(rest), to.add(4));
+        }
+        if bytes & 2 != 0 {
+            _mm_storeu_si16(to, rest);
+        }
+    }
+}
+
+/// One shuffle, because a load can fill both halves of a register by itself.
+#[inline(always)]
+unsafe fn widen_bf16(halves: __m128i) -> __m256 {
+    // SAFETY: the caller's CPU.
+    unsafe {
+        let order = _mm256_setr_epi16(
+            -1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e,
+        );
+        _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), order))
+    }
+}
+
 /// Rounds to the nearest `bf16`, ties to even.
 #[inline(always)]
 unsafe fn round_to_bf16(x: __m256) -> __m128i {
@@ -31,15 +83,20 @@ unsafe fn round_to_bf16(x: __m256) -> __m128i {
         let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
         let rounded = _mm256_add_epi32(_mm256_add_epi32(bits, is_odd), _mm256_set1_epi32(0x7fff));
         let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(x, x));
-        let quieted = _mm256_or_si256(bits, _mm256_set1_epi32(0x40_0000));
-        let words = _mm256_srli_epi32::<16>(_mm256_blendv_epi8(rounded, quieted, is_nan));
-        _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words))
+        // Rounding could carry out of a NaN, so all its bits are set.
+        let words = _mm256_or_si256(rounded, is_nan);
+        let high_halves = _mm256_set1_epi64x(0x0f0e_0b0a_0706_0302);
+        _mm256_castsi256_si128(_mm256_permute4x64_epi64::<0b1000>(_mm256_shuffle_epi8(
+            words,
+            high_halves,
+        )))
     }
 }
 
 impl Vector for F32 {
     type Scalar = f32;
     const LANES: usize = 8;
+    const FETCHES_EACH_LINE: bool = true;
 
     intrinsics! {
         unsafe fn splat(value: f32) -> Self { Self(_mm256_set1_ps(value)) }
@@ -50,14 +107,16 @@ impl Vector for F32 {
             })
         }
         unsafe fn store(self, to: *mut f32, len: usize) {
-            // The masked store is slower than this on AMD's cores.
-            write_first::<f32, 8>(cast(self.0), to, len)
+            match len {
+                Self::LANES => _mm256_storeu_ps(to, self.0),
+                _ => store_some(_mm256_castps_si256(self.0), to, len),
+            }
         }
         unsafe fn load_widened(dtype: DType, from: *const u16, len: usize) -> Self {
-            let halves = cast(read_first::<half::f16, 8>(from.cast(), len));
+            let halves = load_halves(from, len);
             Self(match dtype {
                 DType::F16 => _mm256_cvtph_ps(halves),
-                _ => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves))),
+                _ => widen_bf16(halves),
             })
         }
         unsafe fn store_narrowed(self, dtype: DType, to: *mut u16, len: usize) {
@@ -65,7 +124,10 @@ impl Vector for F32 {
                 DType::F16 => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0),
                 _ => round_to_bf16(self.0),
             };
-            write_first::<half::f16, 8>(cast(halves), to.cast(), len)
+            match len {
+                Self::LANES => _mm_storeu_si128(to.cast(), halves),
+                _ => store_some(_mm256_castsi128_si256(halves), to, len),
+            }
         }
         fn add(self, other: Self) -> Self { Self(_mm256_add_ps(self.0, other.0)) }
         fn sub(self, other: Self) -> Self { Self(_mm256_sub_ps(self.0, other.0)) }
@@ -98,6 +160,7 @@ impl Vector for F32 {
 impl Vector for F64 {
     type Scalar = f64;
     const LANES: usize = 4;
+    const FETCHES_EACH_LINE: bool = true;
 
     intrinsics! {
         unsafe fn splat(value: f64) -> Self { Self(_mm256_set1_pd(value)) }
@@ -108,7 +171,10 @@ impl Vector for F64 {
             })
         }
         unsafe fn store(self, to: *mut f64, len: usize) {
-            write_first::<f64, 4>(cast(self.0), to, len)
+            match len {
+                Self::LANES => _mm256_storeu_pd(to, self.0),
+                _ => store_some(_mm256_castpd_si256(self.0), to, len),
+            }
         }
         fn add(self, other: Self) -> Self { Self(_mm256_add_pd(self.0, other.0)) }
         fn sub(self, other: Self) -> Self { Self(_mm256_sub_pd(self.0, other.0)) }

@@ -33,6 +33,7 @@ unsafe fn round_to_bf16(x: __m512) -> __m512i {
 impl Vector for F32 {
     type Scalar = f32;
     const LANES: usize = 16;
+    const HAS_MASKS: bool = true;
 
     intrinsics! {
         unsafe fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
@@ -96,6 +97,7 @@ impl Vector for F32 {
 impl Vector for F64 {
     type Scalar = f64;
     const LANES: usize = 8;
+    const HAS_MASKS: bool = true;
 
     intrinsics! {
         unsafe fn splat(value: f64) -> Self { Self(_mm512_set1_pd(value)) }

@@ -42,6 +42,11 @@ impl Real for f64 {
 pub(super) trait Vector: Copy {
     type Scalar: Real;
     const LANES: usize;
+    /// Whether a part of a vector is loaded and stored as quickly as all of it.
+    const HAS_MASKS: bool = false;
+    /// Whether kernels gain by asking for a later line of B with each that they read. Narrow vectors
+    /// take so many instructions for a line that the core alone has too few lines under way.
+    const FETCHES_EACH_LINE: bool = false;
 
     unsafe fn splat(value: Self::Scalar) -> Self;
 
@@ -275,4 +280,16 @@ pub(super) fn prefetch(address: *const u8) {
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
+}
+
+/// As [`prefetch`], but to the level 1 cache on x86-64.
+#[inline(always)]
+pub(super) fn prefetch_near(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
 }
