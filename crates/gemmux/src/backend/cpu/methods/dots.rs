@@ -14,6 +14,9 @@ const MAX_ROWS: usize = 96;
 /// With fewer rows there is no arithmetic to hide a fetch of B behind, and hardware does better.
 const MIN_ROWS_THAT_HIDE_B: usize = 3;
 
+/// Each strip asks for the same lines again, so more do better to share one fetch among them.
+const MAX_STRIPS_FETCHING_LINES: usize = 3;
+
 /// The columns whose sums are finished together.
 const CHUNK_COLS: usize = 256;
 
@@ -47,8 +50,11 @@ impl DotProducts {
         let in_l1 = context.caches.l1 / 3 / (DOT_COLS * b.dtype.size());
         // A copy is aligned, and its rows don't compete for cache sets.
         let repays_a_copy = m > 1 && n >= 64 && k >= 64;
-        let (is_far, hides_b) = (cost::exceeds_l2(products, context), m >= MIN_ROWS_THAT_HIDE_B);
-        let converts_slowly = kernels.fetches_each_line && b.dtype != kernels.sum_type;
+        let is_far = cost::exceeds_l2(products, context);
+        // Hardware alone keeps up with one row that converts nothing.
+        let fetches_each_line = kernels.fetches_each_line
+            && m <= MAX_STRIPS_FETCHING_LINES * kernels.dots.len()
+            && (m > 1 || b.dtype != kernels.sum_type);
         Some(Self {
             rows: m,
             sums_in_c: c.dtype == kernels.sum_type && c.has_contiguous_rows() && beta == 0.0,
@@ -61,8 +67,8 @@ impl DotProducts {
             },
             l1_depth: in_l1,
             packs_a: a.dtype != kernels.sum_type || !a.has_contiguous_rows() || repays_a_copy,
-            fetches_b: is_far && hides_b,
-            cols_fetched_ahead: if is_far && !hides_b && converts_slowly { DOT_COLS } else { 0 },
+            fetches_b: is_far && !fetches_each_line && m >= MIN_ROWS_THAT_HIDE_B,
+            cols_fetched_ahead: if is_far && fetches_each_line { DOT_COLS } else { 0 },
         })
     }
 
@@ -81,16 +87,17 @@ impl DotProducts {
     /// Adds one slab of `k` to the sums of a chunk.
     unsafe fn add_slab(&self, slab: Dots, rows: usize, kernels: &Kernels) {
         let tallest = kernels.dots.len();
-        // Several strips take turns on each few columns, unless all of B stays in level 1.
-        let stays_in_l1 = slab.cols * slab.depth <= DOT_COLS * self.l1_depth;
+        // Several strips take turns on as many columns as stay in level 1.
+        let groups = (self.l1_depth / slab.depth.max(1)).max(1);
         let turn_cols =
-            if !self.fetches_b && (rows <= tallest || stays_in_l1) { slab.cols } else { DOT_COLS };
-        let visits =
-            rows.div_ceil(tallest) * (slab.depth / kernels.lanes).div_ceil(kernels.steps_per_visit);
+            if !self.fetches_b && rows <= tallest { slab.cols } else { groups * DOT_COLS };
+        let visits = groups
+            * rows.div_ceil(tallest)
+            * (slab.depth / kernels.lanes).div_ceil(kernels.steps_per_visit);
         for cols in blocks(slab.cols, turn_cols) {
             let mut ahead = Lookahead::new();
             if self.fetches_b {
-                ahead.extend(Ahead::new(slab.b.at(0, cols.end), (slab.depth, DOT_COLS), visits));
+                ahead.extend(Ahead::new(slab.b.at(0, cols.end), (slab.depth, turn_cols), visits));
             }
             for depths in blocks(slab.depth, self.block_depth) {
                 let mut dots = Dots {
