@@ -138,7 +138,8 @@ fn few_rows_sweep_a_large_matrix_to_its_ends() {
 #[test]
 fn few_rows_read_a_matrix_in_place_to_its_ends() {
     for_each_type!(stay_inside(&FEW_ROW_SHAPES, &[0, 4], "stream"));
-    for_each_type!(stay_inside(&[[1, 1, 1031, 1101], [1, 2, 1030, 1055]], &[2], "dot"));
+    let shapes = [[1, 1, 1031, 1101], [1, 2, 1030, 1055], [1, 5, 3001, 91], [1, 11, 2503, 101]];
+    for_each_type!(stay_inside(&shapes, &[2], "dot"));
 }
 
 #[test]
@@ -160,6 +161,20 @@ fn low_strips_cover_every_width() {
     let shapes: Vec<_> =
         (1..=3).flat_map(|m| (9..140).step_by(5).map(move |n| [1, m, n, 5])).collect();
     for_each_type!(stay_inside(&shapes, &[0, 4], ""));
+}
+
+/// The widths move the rows of C through every alignment. The last two take several runs.
+#[test]
+fn thin_products_are_stored_row_after_row_to_their_ends() {
+    let widths = (9..150).step_by(7).chain([1031, 4099]);
+    let shapes: Vec<_> = widths.flat_map(|n| (1..=4).map(move |k| [1, 4, n, k])).collect();
+    for_each_type!(stay_inside(&shapes, &[0, 1, 3], ""));
+}
+
+#[test]
+fn one_tile_is_summed_in_pieces_to_its_ends() {
+    let shapes = [[1, 1, 1, 64], [3, 2, 2, 79], [1, 1, 7, 1000], [2, 1, 13, 1931], [1, 2, 3, 2051]];
+    for_each_type!(stay_inside(&shapes, &[0, 1, 4, 5], "stream"));
 }
 
 fn write_columns_inside<T: Number>() {

@@ -6,6 +6,7 @@ mod allocation;
 mod borders;
 mod conformance;
 mod pairs;
+mod slabs;
 mod support;
 mod threads;
 mod weights;

@@ -95,10 +95,7 @@ unsafe fn sum_products<V: Vector, B: Element, const ROWS: usize, const COLS: usi
             add_products::<V, B, ROWS, COLS>(&mut sums, lines.after::<V, B>(steps_left), rest);
         }
         let steps_per_line = CACHE_LINE / (V::LANES * size_of::<B>());
-        while const { size_of::<B>() == 2 && ROWS <= 2 }
-            && fetch_distance != 0
-            && steps_left >= steps_per_line
-        {
+        while V::FETCHES_EACH_LINE && fetch_distance != 0 && steps_left >= steps_per_line {
             unrolled!(for col in ..COLS, {
                 prefetch(lines.b.wrapping_offset(fetch_distance).wrapping_offset(lines.cols[col]));
             });

@@ -9,6 +9,7 @@ mod call;
 mod convert;
 mod dot;
 mod finish;
+mod outer;
 mod pack;
 #[cfg(target_arch = "x86_64")]
 mod pairs;
@@ -77,6 +78,8 @@ pub(super) struct TileKernels {
     within_a_panel: &'static [&'static [TileKernel]],
     /// The wider ones that follow. They give a few rows enough sums to hide the latency.
     flat: &'static [&'static [TileKernel]],
+    /// By their depth, from 1. See [`outer::multiply_rows`].
+    outer: &'static [TileKernel],
 }
 
 impl TileKernels {
@@ -89,6 +92,12 @@ impl TileKernels {
     #[inline]
     pub fn max_rows(self, vectors: usize) -> usize {
         self.within_a_panel[vectors - 1].len()
+    }
+
+    /// The kernel for whole rows, if it suits a block of this many vectors and steps.
+    #[inline]
+    pub fn outer(self, vectors: usize, depth: usize) -> Option<TileKernel> {
+        self.outer.get(depth.checked_sub(1)?).copied().filter(|_| vectors > self.max_vectors())
     }
 
     /// The vectors of the widest tile with this many rows, if that is wider than a panel.

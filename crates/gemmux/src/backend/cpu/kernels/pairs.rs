@@ -39,6 +39,7 @@ macro_rules! tiles {
                 tiles::<4, $vectors>, tiles::<5, $vectors>, tiles::<6, $vectors>,
             ]),+],
             flat: &[],
+            outer: &[],
         }
     };
 }

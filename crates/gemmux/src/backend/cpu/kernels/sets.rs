@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::{Ahead, Dots, Finish, Groups, Kernels, PairKernels, Shuffle, TileKernels, Tiles};
-use super::{convert, dot, finish, pack, shuffle, tile};
+use super::{convert, dot, finish, outer, pack, shuffle, tile};
 use crate::backend::cpu::grid::{Grid, Panels};
 use crate::backend::cpu::simd::{self, Vector};
 use crate::tensor::{DType, Element};
@@ -87,6 +87,9 @@ macro_rules! instruction_set {
                 fn sweeps[V: Vector, B: Element, const ROWS: usize](
                     tiles: &Tiles, a: *const u8, b: *const u8, c: *mut u8, _: &mut [Ahead]
                 ) = tile::sweep_tiles::<V, B, ROWS>(tiles, (a, b, c));
+                fn outers[V: Vector, B: Element, const DEPTH: usize](
+                    tiles: &Tiles, a: *const u8, b: *const u8, c: *mut u8, _: &mut [Ahead]
+                ) = outer::multiply_rows::<V, B, DEPTH>(tiles, (a, b, c));
                 fn dots[V: Vector, B: Element, const ROWS: usize](dots: &Dots, ahead: &mut [Ahead]) =
                     dot::multiply_dots::<V, B, ROWS>(dots, ahead);
                 fn shuffles[V: Vector, T: Element, const DEPTH: usize](
@@ -104,6 +107,7 @@ macro_rules! instruction_set {
                 TileKernels {
                     within_a_panel: &[$(&[$(tiles::<V, B, $rows, $vectors>),+]),+],
                     flat: &[$($(&[$(tiles::<V, B, $flat_rows, $flat_vectors>),+]),+)?],
+                    outer: &[outers::<V, B, 1>, outers::<V, B, 2>, outers::<V, B, 3>, outers::<V, B, 4>],
                 }
             }
 

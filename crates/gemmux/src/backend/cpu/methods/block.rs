@@ -18,6 +18,12 @@ const MIN_FETCHED_DEPTH: usize = 64;
 /// A panel of B this deep stays in level 1 while all of A passes.
 const MAX_DEPTH_DOWNWARDS: usize = 64;
 
+/// Half of the smallest level 1 cache.
+const OUTER_B_BYTES: usize = 16 << 10;
+
+/// The core overlaps tiles this deep.
+pub(super) const PIECE_DEPTH: usize = 16;
+
 /// How far ahead of itself a tile fetches B, along its rows or down them.
 const LEAD_BYTES: usize = 128;
 const LEAD_ROWS: isize = 8;
@@ -120,12 +126,16 @@ impl Block {
     pub unsafe fn multiply(&self, kernels: &Kernels, ahead: &mut Lookahead, fetches: Fetches) {
         let tiles = self.tile_kernels(kernels);
         let is_narrow = self.cols <= self.b.width;
-        if !is_narrow
-            && let Some(widest) = tiles.flat_vectors(self.rows)
-            && self.b.are_side_by_side()
-        {
-            // SAFETY: the caller's contract.
-            return unsafe { self.multiply_flat(kernels, tiles, widest, ahead) };
+        if !is_narrow && self.b.are_side_by_side() {
+            let outer = tiles.outer(kernels.vectors_for(self.cols), self.depth);
+            if let Some(kernel) = outer.filter(|_| self.beta == 0.0) {
+                // SAFETY: the caller's contract.
+                return unsafe { self.multiply_outer(kernels, kernel) };
+            }
+            if let Some(widest) = tiles.flat_vectors(self.rows) {
+                // SAFETY: the caller's contract.
+                return unsafe { self.multiply_flat(kernels, tiles, widest, ahead) };
+            }
         }
         // Hardware alone fetches the strips of a narrow product, if they are quick or interleave.
         let are_long = !is_narrow || self.depth >= MIN_FETCHED_DEPTH;
@@ -225,6 +235,22 @@ impl Block {
         }
     }
 
+    /// As [`multiply`](Self::multiply), for plain sums of one tile. Its pieces along `k` wait for
+    /// each other only to be added to C.
+    pub unsafe fn multiply_in_pieces(&self, kernels: &Kernels) {
+        let Self { a, b: Panels { first: b, .. }, c, cols, depth, .. } = *self;
+        let kernel = self.tile_kernels(kernels).get(self.rows, kernels.vectors_for(cols));
+        let steps = [a.col_stride, b.row_stride, 0].map(|step| step * PIECE_DEPTH as isize);
+        let first = Tiles { depth: depth % PIECE_DEPTH, ..self.tile(kernels, cols) };
+        let others =
+            Tiles { count: depth / PIECE_DEPTH, depth: PIECE_DEPTH, steps, beta: 1.0, ..first };
+        for (run, start) in [(first, 0), (others, first.depth)] {
+            let origins = [a.address(0, start), b.address(start, 0), c.origin];
+            // SAFETY: the pieces cover the block, which the caller vouches for.
+            unsafe { kernels.issue(Call::Tiles(kernel, run, origins), &mut []) };
+        }
+    }
+
     /// What covers a block of one panel: a run of tiles for all strips of a height, with its origins.
     #[inline]
     pub fn runs_downwards(
@@ -241,6 +267,22 @@ impl Block {
             row += height * count;
             (tiles.get(height, vectors), run, origins)
         })
+    }
+
+    /// A very shallow block, row after row, in as many columns at a time as keep B in level 1.
+    unsafe fn multiply_outer(&self, kernels: &Kernels, kernel: TileKernel) {
+        let (Self { rows, cols, depth, a, c, .. }, b, mut col) = (*self, self.b.first, 0);
+        let steps = [a.row_stride, 0, c.row_stride];
+        for (width, count) in strips(cols, OUTER_B_BYTES / (depth * b.dtype.size())) {
+            let run = Tiles { count: rows, last_lanes: width, steps, ..self.tile(kernels, width) };
+            for _ in 0..count {
+                let origins = [a.origin, b.address(0, col), c.address(0, col)];
+                // SAFETY: the runs cover the block, which the caller vouches for. Each has all its
+                // columns or half the limit, and so fills a vector.
+                unsafe { kernels.issue(Call::Tiles(kernel, run, origins), &mut []) };
+                col += width;
+            }
+        }
     }
 
     /// One low strip, in tiles of up to `widest` vectors that take no notice of the panels.

@@ -12,7 +12,7 @@
 
 use std::ops::Range;
 
-use super::block::{Block, Fetches, Lookahead, visits};
+use super::block::{Block, Fetches, Lookahead, PIECE_DEPTH, visits};
 use super::blocking::{Blocking, Reading};
 use super::share::{Grain, Task};
 use super::{Context, Method, cost};
@@ -54,11 +54,13 @@ enum Sums {
     Band,
 }
 
-/// All of A in the summing type: for each block of `k`, a row-major matrix.
+/// A in the summing type: for some blocks of `k`, a row-major matrix each.
 #[derive(Clone, Copy)]
 pub(super) struct PackedA {
     pub first: Grid,
     pub block_stride: isize,
+    pub first_block: usize,
+    pub blocks: usize,
 }
 
 /// One thread's working memory.
@@ -81,7 +83,8 @@ impl Blocked {
         let Blocking { depth: block_depth, cols: block_cols, reading, fetches_b } = blocking;
         let product @ &Product { m, k, a, c, beta, .. } = &products.first;
         let sum_type = context.kernels.sum_type;
-        let is_one_pass = k <= block_depth && reading != Reading::Swept || k == 0;
+        let is_one_pass =
+            k <= block_depth && !matches!(reading, Reading::Swept | Reading::InPieces) || k == 0;
         // Rows of C a whole page apart would stall each other in the many passes of a sweep.
         let c_takes_sums =
             c.dtype == sum_type && c.has_contiguous_rows() && (m == 1 || reading != Reading::Swept);
@@ -100,7 +103,7 @@ impl Blocked {
         };
         let fetches = match reading {
             Reading::Packed | Reading::InPlace => Fetches::new(products, context),
-            Reading::AlongRows | Reading::Swept => Fetches::NONE,
+            Reading::AlongRows | Reading::Swept | Reading::InPieces => Fetches::NONE,
         };
         let fetches_whole_a = fetches.a
             && fetches_b
@@ -117,6 +120,11 @@ impl Blocked {
             fetches_b,
             sums,
         }
+    }
+
+    /// Whether the sums last from one run to the next, so that each may take a part of `k`.
+    pub(super) fn keeps_sums(&self) -> bool {
+        self.sums == Sums::RawInC
     }
 
     fn packs_b(&self) -> bool {
@@ -153,7 +161,7 @@ impl Blocked {
         (Buffers { b, a, sums }, used)
     }
 
-    /// As [`Method::run`], with A already packed if `packed_a` is given.
+    /// As [`Method::run`], but only through the blocks of `k` that `packed_a` has, if it is given.
     pub(super) unsafe fn run_with(
         &self,
         products: &Products<'_>,
@@ -184,7 +192,7 @@ impl Blocked {
         }
     }
 
-    /// One band by one block of columns, through all of `k`.
+    /// One band by one block of columns, along `k`.
     unsafe fn multiply_part(
         &self,
         part: &Product,
@@ -198,7 +206,9 @@ impl Blocked {
             Sums::RawInC => part.has_bias_or_activation() || part.alpha != 1.0,
             Sums::Chunk | Sums::Band => true,
         };
-        for (index, depths) in blocks(part.k, self.block_depth).enumerate() {
+        let (first, count) = packed_a.map_or((0, usize::MAX), |a| (a.first_block, a.blocks));
+        for (index, depths) in blocks(part.k, self.block_depth).skip(first).take(count).enumerate()
+        {
             let (depth, mut b) = (depths.len(), part.b_panels(depths.start, buffers.b.width));
             let steps = kernels.steps(depth);
             if self.packs_b() {
@@ -206,7 +216,11 @@ impl Blocked {
                 unsafe { pack_b(kernels, b, part.b_is_packed, (depth, part.n), buffers.b) };
                 b = buffers.b;
             }
-            let mut ahead = self.next_blocks(part, &depths, next, kernels);
+            let following = match depths.end < part.k && index + 1 < count {
+                true => Some((part, depths.end)),
+                false => next.map(|next| (next, first * self.block_depth)),
+            };
+            let mut ahead = self.next_blocks(part, &depths, following, kernels);
             let packs_a = self.packs_a && packed_a.is_none();
             let finishes = needs_finish && depths.end == part.k;
             for rows in blocks(part.m, if packs_a || finishes { self.chunk_rows } else { part.m }) {
@@ -224,25 +238,31 @@ impl Blocked {
                     }
                     a = buffers.a;
                 }
+                if self.fetches.c && self.sums == Sums::Chunk {
+                    let visits = visits(kernels, [chunk.m, chunk.n, steps]);
+                    ahead.extend(Ahead::new(chunk.c, (chunk.m, chunk.n), visits));
+                }
                 let c = match self.sums {
                     Sums::ScaledInC | Sums::RawInC => chunk.c,
                     Sums::Chunk => buffers.sums,
                     Sums::Band => buffers.sums.at(rows.start, 0),
                 };
-                let fits_a_chunk = self.sums == Sums::Chunk;
+                let fetches = Fetches {
+                    a: self.fetches.a && !packs_a,
+                    c: self.fetches.c && self.sums != Sums::Chunk,
+                };
                 let (alpha, beta) = match self.sums {
                     Sums::ScaledInC => (chunk.alpha, chunk.beta),
-                    _ => (1.0, if index == 0 { 0.0 } else { 1.0 }),
+                    _ => (1.0, if depths.start == 0 { 0.0 } else { 1.0 }),
                 };
                 let block =
                     Block { rows: chunk.m, cols: chunk.n, depth: steps, a, b, c, alpha, beta };
                 // SAFETY: each matrix is a part of the caller's, or a buffer that was just filled.
                 unsafe {
-                    if self.reading == Reading::Swept {
-                        block.sweep(kernels);
-                    } else {
-                        let (a, c) = (self.fetches.a && !packs_a, self.fetches.c && !fits_a_chunk);
-                        block.multiply(kernels, &mut ahead, Fetches { a, c });
+                    match self.reading {
+                        Reading::Swept => block.sweep(kernels),
+                        Reading::InPieces => block.multiply_in_pieces(kernels),
+                        _ => block.multiply(kernels, &mut ahead, fetches),
                     }
                     match self.sums {
                         _ if !finishes => {}
@@ -260,12 +280,11 @@ impl Blocked {
         &self,
         part: &Product,
         depths: &Range<usize>,
-        next: Option<&Product>,
+        following: Option<(&Product, usize)>,
         kernels: &Kernels,
     ) -> Lookahead {
-        let (owner, start) = if depths.end < part.k { (Some(part), depths.end) } else { (next, 0) };
         let mut ahead = Lookahead::new();
-        if let (true, Some(owner)) = (self.fetches_b, owner) {
+        if let (true, Some((owner, start))) = (self.fetches_b, following) {
             let size = (self.block_depth.min(owner.k - start), self.block_cols.min(owner.n));
             let visits = visits(kernels, [part.m, part.n, kernels.steps(depths.len())]);
             let Panels { first, width, stride } = owner.b_panels(start, kernels.panel_width());
@@ -306,8 +325,9 @@ impl Method for Blocked {
     fn cycles(&self, product: &Product, context: Context<'_>) -> f64 {
         let (Product { m, n, k, a, b, c, .. }, kernels) = (*product, context.kernels);
         let tiles = if self.packs_b() { kernels.tiles } else { kernels.input_tiles };
+        let depth = if self.reading == Reading::InPieces { PIECE_DEPTH } else { self.block_depth };
         let mut cycles =
-            cost::tiles(kernels, tiles, [m, n, kernels.steps(k)], kernels.steps(self.block_depth));
+            cost::tiles(kernels, tiles, [m, n, kernels.steps(k)], kernels.steps(depth));
         if !self.packs_a {
             cycles *= cost::in_place_a_slowdown(product, self.block_depth, context);
         }

@@ -1,5 +1,6 @@
 //! How `packed` and `stream` cut B into blocks, and how they get at each.
 
+use super::block::PIECE_DEPTH;
 use super::{Context, cost};
 use crate::backend::cpu::kernels::MIN_FETCHING_ROWS;
 use crate::backend::cpu::product::{Product, Products, even_block};
@@ -16,6 +17,12 @@ const MIN_FETCHED_ROW_BYTES: usize = 640;
 
 /// A block this deep of a small product's operands is read from level 1.
 const SHALLOW_DEPTH: usize = 64;
+
+/// A result of no more vectors than this is one tile, which mostly waits for its sums.
+const MAX_WAITING_SUMS: usize = 2;
+
+/// A copy of this much of its A still fits on the stack.
+const MAX_DEPTH_IN_PIECES: usize = 960;
 
 /// The sums of a sweep stay in cache.
 const MAX_SWEEP_COLS: usize = 4096;
@@ -54,6 +61,8 @@ pub(super) enum Reading {
     AlongRows,
     /// In place, in the order that suits a B from beyond level 2.
     Swept,
+    /// In place, for one tile with too few sums to hide their latency. It is summed in pieces.
+    InPieces,
 }
 
 impl Blocking {
@@ -92,6 +101,11 @@ impl Blocking {
             let cols = even_block(n, MAX_SWEEP_COLS, kernels.panel_width());
             Some(Self { depth: depth.min(k).max(1), cols, reading, fetches_b: false })
         };
+        let sums = m.saturating_mul(kernels.vectors_for(n));
+        if sums <= MAX_WAITING_SUMS && k >= 4 * PIECE_DEPTH {
+            let depth = even_block(k, MAX_DEPTH_IN_PIECES, PIECE_DEPTH);
+            return Some(Self { depth, cols: n, reading: Reading::InPieces, fetches_b: false });
+        }
         // One strip reads each element of B once, so it goes along a few whole rows at a time.
         let reads_once = strips == 1 && row_bytes >= wide_bytes;
         // With more rows, the sweep's many passes over the sums pay only for a B from memory.
@@ -99,7 +113,6 @@ impl Blocking {
             return along_rows(STRIP_DEPTH, Reading::Swept);
         }
         let tiles_fetch = kernels.fetches_each_line
-            && m >= MIN_FETCHING_ROWS
             && strips <= MAX_FETCHING_STRIPS
             && n * b.dtype.size() >= MIN_FETCHED_ROW_BYTES
             && b_bytes > l2 as f64 / 2.0;

@@ -71,6 +71,10 @@ pub(super) fn tiles(
         .sum()
 }
 
+pub(super) fn outer(kernels: &Kernels, [m, n, k]: [usize; 3]) -> f64 {
+    m as f64 * (4.0 + kernels.vectors_for(n) as f64 * (k + 1) as f64 / 2.0)
+}
+
 pub(super) fn dots(
     kernels: &Kernels,
     &Product { m, n, k, b, .. }: &Product,

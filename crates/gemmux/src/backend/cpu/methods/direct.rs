@@ -116,8 +116,11 @@ impl Direct {
 
 impl Method for Direct {
     fn cycles(&self, product: &Product, context: Context<'_>) -> f64 {
-        let Product { m, n, k, .. } = *product;
-        cost::tiles(context.kernels, context.kernels.tiles, [m, n, k], k)
+        let (Product { m, n, k, beta, .. }, kernels) = (*product, context.kernels);
+        if beta == 0.0 && kernels.tiles.outer(kernels.vectors_for(n), k).is_some() {
+            return cost::outer(kernels, [m, n, k]);
+        }
+        cost::tiles(kernels, kernels.tiles, [m, n, k], k)
             * cost::in_place_b_slowdown(product, k, context)
             * cost::in_place_a_slowdown(product, k, context)
             + if self.waits_for_b { cost::waiting_for(product.b, k, n) } else { 0.0 }

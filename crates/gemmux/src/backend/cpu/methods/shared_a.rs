@@ -8,7 +8,7 @@ use super::plan::Work;
 use super::share::Tasks;
 use super::{Context, Method, Seats};
 use crate::backend::cpu::grid::Grid;
-use crate::backend::cpu::product::{Product, Products, even_block};
+use crate::backend::cpu::product::{Product, Products, blocks, even_block};
 use crate::backend::cpu::scratch::with_scratch;
 use crate::backend::cpu::simd::CACHE_LINE;
 use crate::error::Result;
@@ -27,6 +27,8 @@ const TASK_ROWS: usize = 2 * TRANSPOSED_CHUNK_ROWS;
 pub(super) struct SharedA<'a> {
     method: &'a Blocked,
     slab_rows: usize,
+    /// The blocks of `k` in a slab.
+    slab_blocks: usize,
 }
 
 impl<'a> SharedA<'a> {
@@ -37,11 +39,17 @@ impl<'a> SharedA<'a> {
             return None;
         }
         let pitch = context.kernels.pitch(context.kernels.steps(method.block_depth));
-        let row_len = product.k.div_ceil(method.block_depth) * pitch;
-        let most_rows = SLAB_BYTES / (row_len * context.kernels.sum_type.size());
-        (most_rows >= MIN_SLAB_ROWS.min(product.m)).then(|| Self {
-            method,
-            slab_rows: even_block(product.m, most_rows, context.strip_rows()),
+        let depth_blocks = product.k.div_ceil(method.block_depth);
+        let room = SLAB_BYTES / (pitch * context.kernels.sum_type.size());
+        // A cut through the rows has B packed once more, and one through `k` repeats nothing.
+        let most_rows = if method.keeps_sums() { room } else { room / depth_blocks };
+        (most_rows >= MIN_SLAB_ROWS.min(product.m)).then(|| {
+            let slab_rows = even_block(product.m, most_rows, context.strip_rows());
+            let slab_blocks = match method.keeps_sums() {
+                true => even_block(depth_blocks, room / slab_rows, 1),
+                false => depth_blocks,
+            };
+            Self { method, slab_rows, slab_blocks }
         })
     }
 
@@ -49,24 +57,34 @@ impl<'a> SharedA<'a> {
     /// As for [`Method::run`], on every product.
     pub unsafe fn run(&self, work: &Work<'_>, context: Context<'_>) -> Result<()> {
         let Work { products, threads, cycles } = *work;
-        let (Self { method, slab_rows }, kernels) = (*self, context.kernels);
+        let (Self { method, slab_rows, slab_blocks }, kernels) = (*self, context.kernels);
         let Product { m, n, k, .. } = products.first;
         let (pitch, depth_blocks) =
             (kernels.pitch(kernels.steps(method.block_depth)), k.div_ceil(method.block_depth));
         let block_bytes =
             (slab_rows * pitch * kernels.sum_type.size()).next_multiple_of(CACHE_LINE);
-        let slab_bytes = depth_blocks * block_bytes;
-        let slab_cycles = cycles / (products.len() * m.div_ceil(slab_rows)) as f64;
+        let slab_bytes = slab_blocks * block_bytes;
+        let slabs = || {
+            blocks(m, slab_rows).flat_map(|rows| {
+                blocks(depth_blocks, slab_blocks).map(move |depths| (rows.clone(), depths))
+            })
+        };
+        let slab_cycles = cycles / (products.len() * slabs().count()) as f64;
         let seat_bytes = method.scratch_bytes(kernels);
         with_scratch(slab_bytes + Seats::bytes(seat_bytes, threads), |scratch| {
             let first = Grid::row_major(scratch, pitch, kernels.sum_type);
-            let packed = PackedA { first, block_stride: block_bytes as isize };
             let seats = Seats::new(scratch.wrapping_add(slab_bytes), seat_bytes);
             let single = Batch::default();
             for product in (0..products.len()).map(|index| products.get(index)) {
-                for start in (0..m).step_by(slab_rows) {
-                    let slab = product.part(start..m.min(start + slab_rows), 0..n);
-                    let pack_tasks = slab.m.div_ceil(TASK_ROWS) * depth_blocks;
+                for (rows, depths) in slabs() {
+                    let slab = product.part(rows, 0..n);
+                    let packed = PackedA {
+                        first,
+                        block_stride: block_bytes as isize,
+                        first_block: depths.start,
+                        blocks: depths.len(),
+                    };
+                    let pack_tasks = slab.m.div_ceil(TASK_ROWS) * packed.blocks;
                     context.threads.run(threads, pack_tasks, &|_, task| {
                         // SAFETY: the tasks' parts of the slab are valid, and differ.
                         unsafe { self.pack(&slab, packed, task, context) }
@@ -87,9 +105,10 @@ impl<'a> SharedA<'a> {
     unsafe fn pack(&self, slab: &Product, packed: PackedA, task: usize, context: Context<'_>) {
         let (depth, row_groups) = (self.method.block_depth, slab.m.div_ceil(TASK_ROWS));
         let (row, block) = (task % row_groups * TASK_ROWS, task / row_groups);
-        let size = (TASK_ROWS.min(slab.m - row), depth.min(slab.k - block * depth));
+        let start = (packed.first_block + block) * depth;
+        let size = (TASK_ROWS.min(slab.m - row), depth.min(slab.k - start));
         let target = packed.first.moved_by(packed.block_stride * block as isize).at(row, 0);
         // SAFETY: the part is within the slab, and the caller vouches for that and its copy.
-        unsafe { context.kernels.pack_a(slab.a.at(row, block * depth), size, target) }
+        unsafe { context.kernels.pack_a(slab.a.at(row, start), size, target) }
     }
 }
