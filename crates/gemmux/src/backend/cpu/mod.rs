@@ -27,7 +27,7 @@ use crate::tensor::DType;
 use grid::Grid;
 use kernels::InstructionSet;
 use machine::Caches;
-use methods::{Algorithm, Context, Plan, Shortcut};
+use methods::{Algorithm, Context, Plan, Shortcut, Unplanned};
 use product::{Product, Products, host};
 use threads::Threads;
 use weights::Weights;
@@ -129,11 +129,9 @@ impl Cores {
             let mut plans: Vec<_> =
                 Algorithm::ALL.into_iter().filter(is_wanted).filter_map(plan).collect();
             plans.sort_by(|one, other| one.cycles.total_cmp(&other.cycles));
-            if Shortcut::skips_planning(&products, context) {
-                // A plan gives the bits of a plain call. These two sum alike.
-                plans.sort_by_key(|plan| {
-                    !matches!(plan.algorithm, Algorithm::Direct | Algorithm::Shuffle)
-                });
+            if let Some(unplanned) = Unplanned::new(&products, context) {
+                // A plan gives the bits of a plain call.
+                plans.sort_by_key(|plan| !unplanned.sums_like(plan.algorithm));
             }
             plans.into_iter().map(move |plan| (set, plan))
         };
@@ -193,9 +191,8 @@ impl Backend for Cpu {
             Products::new(Product::new(problem, operands, context.kernels), &problem.batch);
         // SAFETY: the caller's contract.
         unsafe {
-            if Shortcut::skips_planning(&products, context) {
-                Shortcut::run_unplanned(&products.first, context);
-                return Ok(());
+            if let Some(unplanned) = Unplanned::new(&products, context) {
+                return unplanned.run(&products, context);
             }
             let plan = Plan::fastest(&Algorithm::ALL, &products, context);
             plan.expect("`packed` runs every product").run(&products, context)

@@ -30,8 +30,8 @@ const MAX_SWEEP_COLS: usize = 4096;
 /// Hardware follows a tile down rows that are closer than this.
 const WIDE_ROW_BYTES: usize = 2048;
 
-/// In memory, it follows rows side by side only if each has pages of its own.
-const WIDE_ROW_BYTES_IN_MEMORY: usize = 4096;
+/// In memory, or with narrow vectors, it follows rows side by side only if each has its own pages.
+const PAGED_ROW_BYTES: usize = 4096;
 
 /// About what one core can count on of a level 3 cache: the larger of these.
 const L2_SIZES_IN_L3: usize = 8;
@@ -95,7 +95,8 @@ impl Blocking {
         let (strips, l2) = (m.div_ceil(context.strip_rows()), context.caches.l2);
         let b_bytes = cost::bytes(b, k, n) * products.len() as f64;
         let is_in_memory = b_bytes > LEAST_L3_BYTES.max(L2_SIZES_IN_L3 * l2) as f64;
-        let wide_bytes = if is_in_memory { WIDE_ROW_BYTES_IN_MEMORY } else { WIDE_ROW_BYTES };
+        let needs_pages = is_in_memory || kernels.fetches_each_line;
+        let wide_bytes = if needs_pages { PAGED_ROW_BYTES } else { WIDE_ROW_BYTES };
         let row_bytes = if b_is_packed { 0 } else { b.row_stride.unsigned_abs() };
         let along_rows = |depth: usize, reading| {
             let cols = even_block(n, MAX_SWEEP_COLS, kernels.panel_width());

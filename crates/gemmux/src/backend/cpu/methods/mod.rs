@@ -13,10 +13,12 @@ mod share;
 mod shared_a;
 mod shortcut;
 mod shuffled;
+mod unplanned;
 mod widened;
 
 pub(super) use plan::{Algorithm, Plan};
 pub(super) use shortcut::Shortcut;
+pub(super) use unplanned::Unplanned;
 
 use super::kernels::{Kernels, PairKernels};
 use super::machine::Caches;

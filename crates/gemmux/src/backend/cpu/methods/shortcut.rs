@@ -1,10 +1,8 @@
-//! Small products, where the way to the kernels would cost more than the kernels.
+//! Plans of small products, where the way to the kernels would cost more than the kernels.
 
 use std::ptr;
 
 use super::Context;
-use super::block::Lookahead;
-use super::direct::Direct;
 use super::plan::Plan;
 use super::share::{Task, repays_threads};
 use crate::backend::cpu::grid::Grid;
@@ -14,11 +12,6 @@ use crate::backend::cpu::scratch::with_scratch;
 use crate::backend::{Address, Operands};
 use crate::error::Result;
 use crate::problem::Problem;
-
-/// Up to this many multiply-adds, and this depth, choosing a method takes longer than `direct`
-/// can lose.
-const TOO_SMALL_TO_PLAN: usize = 16 * 1024;
-const TOO_SHALLOW_TO_PLAN: usize = 64;
 
 /// With more calls than this, the way to the first is a small part of the time.
 const MAX_CALLS: usize = 32;
@@ -106,25 +99,6 @@ impl Shortcut {
             // SAFETY: the caller's contract.
             unsafe { call.make(locate, &mut []) };
         }
-    }
-
-    /// Whether a single product goes to `direct` without a look at the other methods.
-    #[inline]
-    pub fn skips_planning(products: &Products<'_>, context: Context<'_>) -> bool {
-        let product @ &Product { m, n, k, .. } = &products.first;
-        let terms = m.saturating_mul(n.max(context.kernels.lanes)).saturating_mul(k.max(1));
-        products.batch.axes().is_empty()
-            && k <= TOO_SHALLOW_TO_PLAN
-            && terms <= TOO_SMALL_TO_PLAN
-            && Direct::fits(product, context.kernels)
-    }
-
-    /// # Safety
-    /// As for [`Plan::run`], on a product that [skips planning](Self::skips_planning).
-    #[inline]
-    pub unsafe fn run_unplanned(product: &Product, context: Context<'_>) {
-        // SAFETY: the caller's contract.
-        unsafe { Direct::SMALL.multiply(product, context, &mut Lookahead::new()) }
     }
 }
 
