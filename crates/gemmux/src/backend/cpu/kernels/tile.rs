@@ -133,8 +133,8 @@ unsafe fn sum_tile<
 /// The rows of B that a sweep reads side by side. Hardware follows no more in memory.
 pub const SWEEP_DEPTH: usize = 8;
 
-/// As [`multiply_tiles`], for tiles of [`SWEEP_DEPTH`] and one whole vector that share their A. Each
-/// row has a load of its own, whose even stride the hardware follows better than any prefetch.
+/// As [`multiply_tiles`], for tiles of [`SWEEP_DEPTH`] and one whole vector that lie side by side.
+/// Each row has loads of its own, whose even stride the hardware follows better than any prefetch.
 ///
 /// # Safety
 /// As for [`multiply_tiles`].
@@ -143,7 +143,7 @@ pub unsafe fn sweep_tiles<V: Vector, B: Element, const ROWS: usize>(
     tiles: &Tiles,
     (a, mut b, mut c): (*const u8, *const u8, *mut u8),
 ) {
-    let Tiles { count, a_row_stride, a_col_stride, b_row_stride, steps, .. } = *tiles;
+    let Tiles { mut count, a_row_stride, a_col_stride, b_row_stride, .. } = *tiles;
     // SAFETY: the caller's CPU.
     let mut factors = [[unsafe { V::zero() }; ROWS]; SWEEP_DEPTH];
     for (step, factors) in factors.iter_mut().enumerate() {
@@ -158,22 +158,36 @@ pub unsafe fn sweep_tiles<V: Vector, B: Element, const ROWS: usize>(
         // They outnumber the registers. Spilled ones would not be aligned, but an array is.
         black_box(&mut factors);
     }
-    for _ in 0..count {
-        // SAFETY: the caller's contract, for this tile.
-        unsafe {
-            let mut sums = [[V::zero()]; ROWS];
-            unrolled!(for step in ..SWEEP_DEPTH, {
-                let from = b.wrapping_offset(step as isize * b_row_stride);
-                let b_row = V::load_as(B::DTYPE, from, V::LANES);
-                unrolled!(for row in ..ROWS, {
-                    sums[row][0] = factors[step][row].mul_add(b_row, sums[row][0]);
-                });
-            });
-            store_tile(tiles, sums, c, V::LANES);
-        }
-        b = b.wrapping_offset(steps[1]);
-        c = c.wrapping_offset(steps[2]);
+    let vector_bytes = V::LANES * size_of::<B>();
+    macro_rules! sweep {
+        ($vectors:literal) => {
+            while count >= $vectors {
+                // SAFETY: the caller's contract, for these tiles, which lie side by side.
+                unsafe {
+                    let mut sums = [[V::zero(); $vectors]; ROWS];
+                    unrolled!(for step in ..SWEEP_DEPTH, {
+                        let from = b.wrapping_offset(step as isize * b_row_stride);
+                        unrolled!(for vector in ..$vectors, {
+                            let b_row = V::load_as(B::DTYPE, from.add(vector * vector_bytes), V::LANES);
+                            unrolled!(for row in ..ROWS, {
+                                let sum = &mut sums[row][vector];
+                                *sum = factors[step][row].mul_add(b_row, *sum);
+                            });
+                        });
+                    });
+                    store_tile(tiles, sums, c, V::LANES);
+                }
+                b = b.wrapping_add($vectors * vector_bytes);
+                c = c.wrapping_add($vectors * size_of::<V>());
+                count -= $vectors;
+            }
+        };
     }
+    // Widening to narrow vectors is bound by its instructions, so a turn takes a line of each row.
+    if const { V::FETCHES_EACH_LINE && size_of::<B>() == 2 && ROWS <= 2 } {
+        sweep!(4);
+    }
+    sweep!(1);
 }
 
 #[inline(always)]

@@ -203,7 +203,6 @@ impl Block {
         let kernel = kernels.sweeps[self.rows - 1];
         let count = if depth < SWEEP_DEPTH { 0 } else { cols / kernels.lanes };
         let (swept_cols, swept_depth) = (count * kernels.lanes, depth - depth % SWEEP_DEPTH);
-        let steps = [0, b.first.col_stride, c.col_stride].map(|step| step * kernels.lanes as isize);
         let beta_at = |start| if start == 0 { self.beta } else { 1.0 };
         let tiled = |start, first_col, end_col| Self {
             cols: end_col - first_col,
@@ -217,12 +216,8 @@ impl Block {
         // SAFETY: the passes and the two rests cover the block, which the caller vouches for.
         unsafe {
             for start in (0..swept_depth).step_by(SWEEP_DEPTH) {
-                let run = Tiles {
-                    count,
-                    steps,
-                    beta: beta_at(start),
-                    ..self.tile(kernels, kernels.lanes)
-                };
+                let run =
+                    Tiles { count, beta: beta_at(start), ..self.tile(kernels, kernels.lanes) };
                 let origins = [a.address(0, start), b.first.address(start, 0), c.origin];
                 kernels.issue(Call::Tiles(kernel, run, origins), &mut []);
             }
