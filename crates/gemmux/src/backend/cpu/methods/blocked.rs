@@ -12,9 +12,10 @@
 
 use std::ops::Range;
 
-use super::block::{Block, Fetches, Lookahead, PIECE_DEPTH, visits};
+use super::block::{Block, Fetches, Lookahead, visits};
 use super::blocking::{Blocking, Reading};
 use super::share::{Grain, Task};
+use super::thin::PIECE_DEPTH;
 use super::{Context, Method, cost};
 use crate::backend::cpu::grid::{Grid, Panels};
 use crate::backend::cpu::kernels::{Ahead, Kernels};

@@ -1,6 +1,6 @@
 //! How `packed` and `stream` cut B into blocks, and how they get at each.
 
-use super::block::PIECE_DEPTH;
+use super::thin::PIECE_DEPTH;
 use super::{Context, cost};
 use crate::backend::cpu::kernels::MIN_FETCHING_ROWS;
 use crate::backend::cpu::product::{Product, Products, even_block};

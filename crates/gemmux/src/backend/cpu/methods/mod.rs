@@ -13,6 +13,7 @@ mod share;
 mod shared_a;
 mod shortcut;
 mod shuffled;
+mod thin;
 mod unplanned;
 mod widened;
 
