@@ -12,6 +12,15 @@ use crate::tensor::Element;
 /// Lower tiles are bound by their loads, and have no turn to spare for a fetch.
 pub const MIN_FETCHING_ROWS: usize = 3;
 
+/// How many rows ahead of itself a tile fetches B, unless its block knows better.
+pub const LEAD_ROWS: isize = 8;
+
+/// The steps in one turn of a dense tile's loop.
+const DENSE_TURN: usize = 4;
+
+/// A shallower tile doesn't repay the longer loop's set-up.
+const MIN_DENSE_DEPTH: usize = 32;
+
 /// A run of equal tiles, each `C = alpha * A * B + beta * C`. Strides are in bytes.
 ///
 /// A and C have the summing type. The rows of B and C are contiguous.
@@ -53,17 +62,25 @@ pub unsafe fn multiply_tiles<
     (mut a, mut b, mut c): (*const u8, *const u8, *mut u8),
     ahead: &mut [Ahead],
 ) {
+    // Narrow vectors leave few slots beside the multiply-adds, and fewer on a shared core.
+    let is_dense = const { V::FETCHES_EACH_LINE && ROWS > 4 && VECTORS > 1 }
+        && tiles.depth >= MIN_DENSE_DEPTH
+        && [tiles.a_col_stride, tiles.b_row_stride] == dense_strides::<V, B, VECTORS>();
     for _ in 0..tiles.count {
+        macro_rules! tile {
+            ($lanes:expr, dense: $is_dense:literal) => {{
+                let sums =
+                    sum_tile::<V, B, ROWS, VECTORS, PAIRS, $is_dense>(tiles, a, b, $lanes, ahead);
+                store_tile(tiles, sums, c, $lanes);
+            }};
+        }
         // SAFETY: the caller's contract, for this tile.
         unsafe {
-            // The first arm is the second without its masks.
-            if tiles.last_lanes == V::LANES {
-                let sums = sum_tile::<V, B, ROWS, VECTORS, PAIRS>(tiles, a, b, V::LANES, ahead);
-                store_tile(tiles, sums, c, V::LANES);
-            } else {
-                let sums =
-                    sum_tile::<V, B, ROWS, VECTORS, PAIRS>(tiles, a, b, tiles.last_lanes, ahead);
-                store_tile(tiles, sums, c, tiles.last_lanes);
+            // Each arm is the next with more constants.
+            match tiles.last_lanes == V::LANES {
+                true if is_dense => tile!(V::LANES, dense: true),
+                true => tile!(V::LANES, dense: false),
+                false => tile!(tiles.last_lanes, dense: false),
             }
         }
         a = a.wrapping_offset(tiles.steps[0]);
@@ -72,6 +89,12 @@ pub unsafe fn multiply_tiles<
     }
 }
 
+/// From one step to the next, along a contiguous row of A and down a packed panel of B.
+const fn dense_strides<V: Vector, B: Element, const VECTORS: usize>() -> [isize; 2] {
+    [size_of::<V::Scalar>() as isize, (VECTORS * V::LANES * size_of::<B>()) as isize]
+}
+
+/// With `DENSE`, the tile has [`dense_strides`].
 #[inline(always)]
 unsafe fn sum_tile<
     V: Vector,
@@ -79,6 +102,7 @@ unsafe fn sum_tile<
     const ROWS: usize,
     const VECTORS: usize,
     const PAIRS: bool,
+    const DENSE: bool,
 >(
     tiles: &Tiles,
     mut a: *const u8,
@@ -86,7 +110,11 @@ unsafe fn sum_tile<
     last_lanes: usize,
     ahead: &mut [Ahead],
 ) -> [[V; VECTORS]; ROWS] {
-    let Tiles { a_row_stride, a_col_stride, b_row_stride, b_lead, .. } = *tiles;
+    let Tiles { a_row_stride, mut a_col_stride, mut b_row_stride, mut b_lead, .. } = *tiles;
+    if DENSE {
+        [a_col_stride, b_row_stride] = dense_strides::<V, B, VECTORS>();
+        b_lead = LEAD_ROWS * b_row_stride;
+    }
     // SAFETY: the caller's CPU.
     let zero = unsafe { V::zero() };
     let mut sums = [[zero; VECTORS]; ROWS];
@@ -94,11 +122,8 @@ unsafe fn sum_tile<
     unrolled!(for row in ..ROWS - 1, {
         row_offsets[row + 1] = opaque(row_offsets[row].wrapping_add(a_row_stride));
     });
-    let mut steps_left = tiles.depth;
-    while steps_left > 0 {
-        let steps = Ahead::visit_all::<V>(ahead, steps_left);
-        steps_left -= steps;
-        for _ in 0..steps {
+    macro_rules! step {
+        () => {{
             if const { V::FETCHES_EACH_LINE && ROWS >= MIN_FETCHING_ROWS && VECTORS > 1 } {
                 prefetch_near(b.wrapping_offset(b_lead));
             }
@@ -125,6 +150,19 @@ unsafe fn sum_tile<
             });
             a = a.wrapping_offset(a_col_stride);
             b = b.wrapping_offset(b_row_stride);
+        }};
+    }
+    let mut steps_left = tiles.depth;
+    while steps_left > 0 {
+        let steps = Ahead::visit_all::<V>(ahead, steps_left);
+        steps_left -= steps;
+        if DENSE {
+            for _ in 0..steps / DENSE_TURN {
+                unrolled!(for _step in ..DENSE_TURN, { step!() });
+            }
+        }
+        for _ in 0..if DENSE { steps % DENSE_TURN } else { steps } {
+            step!();
         }
     }
     sums

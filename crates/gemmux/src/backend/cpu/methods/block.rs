@@ -4,7 +4,9 @@ use arrayvec::ArrayVec;
 
 use super::{Context, cost};
 use crate::backend::cpu::grid::{Grid, Panels};
-use crate::backend::cpu::kernels::{Ahead, Call, Kernels, TileKernel, TileKernels, Tiles};
+use crate::backend::cpu::kernels::{
+    Ahead, Call, Kernels, LEAD_ROWS, TileKernel, TileKernels, Tiles,
+};
 use crate::backend::cpu::product::{Product, Products, blocks};
 
 /// What the kernels fetch while they work: at most a part of each of three matrices.
@@ -16,9 +18,8 @@ const MIN_FETCHED_DEPTH: usize = 64;
 /// A panel of B this deep stays in level 1 while all of A passes.
 const MAX_DEPTH_DOWNWARDS: usize = 64;
 
-/// How far ahead of itself a tile fetches B, along its rows or down them.
+/// How far along its rows a shallow tile fetches B.
 const LEAD_BYTES: usize = 128;
-const LEAD_ROWS: isize = 8;
 
 /// Whether each strip of A, and of C, is fetched during the one before.
 #[derive(Clone, Copy, Debug)]

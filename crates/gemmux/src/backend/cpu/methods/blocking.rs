@@ -78,6 +78,8 @@ impl Blocking {
         let strip = context.caches.l1 / 4 / context.strip_rows() / size;
         let steps = match is_far && suits_shallow_blocks(&products.first, context) {
             true => SHALLOW_DEPTH,
+            // With narrow vectors, each pass over C costs more beside the arithmetic.
+            false if context.kernels.fetches_each_line => 2 * strip,
             false => (b_len / n.next_multiple_of(width)).clamp(strip, 2 * strip),
         };
         let depth = even_block(k, steps * context.kernels.terms_per_step, 16);
