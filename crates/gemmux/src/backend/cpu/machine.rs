@@ -5,17 +5,25 @@
 pub(super) struct Caches {
     pub l1: usize,
     pub l2: usize,
+    /// Whether tiles keep their speed down long rows of a block that was fetched into level 2.
+    /// With AVX-512, AMD's cores do, and Intel's lose half.
+    pub feed_far_rows: bool,
 }
 
 impl Caches {
     /// Sizes that most cores of the last ten years reach, for a machine that doesn't say.
-    const MODEST: Self = Self { l1: 32 << 10, l2: 512 << 10 };
+    const MODEST: [usize; 2] = [32 << 10, 512 << 10];
 
     pub fn detect() -> Self {
+        let [l1, l2] = Self::MODEST;
         // The limits also bound the working memory, and keep out a hypervisor's nonsense.
         Self {
-            l1: cache_bytes(1).map_or(Self::MODEST.l1, |bytes| bytes.clamp(16 << 10, 128 << 10)),
-            l2: cache_bytes(2).map_or(Self::MODEST.l2, |bytes| bytes.clamp(128 << 10, 2 << 20)),
+            l1: cache_bytes(1).map_or(l1, |bytes| bytes.clamp(16 << 10, 128 << 10)),
+            l2: cache_bytes(2).map_or(l2, |bytes| bytes.clamp(128 << 10, 2 << 20)),
+            #[cfg(target_arch = "x86_64")]
+            feed_far_rows: is_made_by_amd(),
+            #[cfg(not(target_arch = "x86_64"))]
+            feed_far_rows: true,
         }
     }
 }

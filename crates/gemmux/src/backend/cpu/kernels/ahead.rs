@@ -8,6 +8,9 @@ use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
 
 const RUNS_TOUCHED_TOGETHER: usize = 8;
 
+/// About the misses that a core has under way. A longer burst of fetches holds it up.
+const BURST_LINES: usize = 12;
+
 /// The rest of a block of memory that will be wanted soon.
 #[derive(Clone, Copy)]
 pub struct Ahead {
@@ -58,20 +61,29 @@ impl Ahead {
         Self { next: line_of(run_end.wrapping_sub(self.run_bytes)), run_end, ..self }
     }
 
+    /// How many visits fit one burst, and so can share their bookkeeping.
+    #[inline(always)]
+    pub fn visits_per_burst(blocks: &[Self]) -> usize {
+        match blocks.iter().map(|block| block.lines_per_visit).sum::<usize>() {
+            lines if lines <= BURST_LINES / 4 => 4,
+            lines if lines <= BURST_LINES / 2 => 2,
+            _ => 1,
+        }
+    }
+
     /// Fetches some of each block, and says how many of its steps a kernel takes before it returns.
     #[inline(always)]
-    pub fn visit_all<V>(blocks: &mut [Self], steps_left: usize) -> usize {
+    pub fn visit_all<V>(blocks: &mut [Self], visits: usize, steps_left: usize) -> usize {
         let mut steps = steps_left;
         for block in blocks {
-            block.visit();
-            steps = steps_left.min(Self::steps_per_visit::<V>());
+            block.fetch(visits * block.lines_per_visit);
+            steps = steps_left.min(visits * Self::steps_per_visit::<V>());
         }
         steps
     }
 
     #[inline(always)]
-    fn visit(&mut self) {
-        let mut lines = self.lines_per_visit;
+    fn fetch(&mut self, mut lines: usize) {
         while self.runs_left > 0 {
             let mut next = self.next;
             while next < self.run_end {

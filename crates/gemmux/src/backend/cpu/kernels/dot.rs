@@ -106,7 +106,7 @@ unsafe fn sum_products<V: Vector, B: Element, const ROWS: usize, const COLS: usi
             steps_left -= steps_per_line;
         }
         while steps_left > 0 {
-            let steps = Ahead::visit_all::<V>(ahead, steps_left);
+            let steps = Ahead::visit_all::<V>(ahead, 1, steps_left);
             steps_left -= steps;
             for _ in 0..steps {
                 add_products::<V, B, ROWS, COLS>(&mut sums, lines, V::LANES);

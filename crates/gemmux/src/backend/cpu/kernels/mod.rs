@@ -25,7 +25,9 @@ pub(super) use pack::SHORT_COLUMN;
 pub(super) use sets::InstructionSet;
 pub(super) use shuffle::{Groups, MAX_SHUFFLE_DEPTH, Shuffle};
 use shuffle::{Selectors, ShuffleKernel};
-pub(super) use tile::{LEAD_ROWS, MIN_FETCHING_ROWS, SWEEP_DEPTH, TileKernel, Tiles};
+pub(super) use tile::{
+    LEAD_ROWS, MIN_FETCHING_ROWS, NEAR_ROW_BYTES, SWEEP_DEPTH, TileKernel, Tiles,
+};
 
 use std::sync::{Mutex, PoisonError};
 

@@ -6,7 +6,7 @@
 use std::hint::black_box;
 
 use super::Ahead;
-use crate::backend::cpu::simd::{Real, Vector, opaque, prefetch_near, unrolled};
+use crate::backend::cpu::simd::{CACHE_LINE, Real, Vector, opaque, prefetch_near, unrolled};
 use crate::tensor::Element;
 
 /// Lower tiles are bound by their loads, and have no turn to spare for a fetch.
@@ -14,6 +14,9 @@ pub const MIN_FETCHING_ROWS: usize = 3;
 
 /// How many rows ahead of itself a tile fetches B, unless its block knows better.
 pub const LEAD_ROWS: isize = 8;
+
+/// Hardware alone keeps up with wide vectors on rows of B that are no farther apart than this.
+pub const NEAR_ROW_BYTES: usize = 512;
 
 /// The steps in one turn of a dense tile's loop.
 const DENSE_TURN: usize = 4;
@@ -62,25 +65,28 @@ pub unsafe fn multiply_tiles<
     (mut a, mut b, mut c): (*const u8, *const u8, *mut u8),
     ahead: &mut [Ahead],
 ) {
-    // Narrow vectors leave few slots beside the multiply-adds, and fewer on a shared core.
-    let is_dense = const { V::FETCHES_EACH_LINE && ROWS > 4 && VECTORS > 1 }
+    // A core has few slots beside the multiply-adds, and fewer if another thread shares it.
+    let is_dense = const { cfg!(target_arch = "x86_64") && ROWS > 4 && VECTORS > 1 }
         && tiles.depth >= MIN_DENSE_DEPTH
         && [tiles.a_col_stride, tiles.b_row_stride] == dense_strides::<V, B, VECTORS>();
+    let is_far = const { size_of::<V>() >= CACHE_LINE && ROWS >= MIN_FETCHING_ROWS && VECTORS > 3 }
+        && tiles.b_row_stride.unsigned_abs() > NEAR_ROW_BYTES;
     for _ in 0..tiles.count {
         macro_rules! tile {
-            ($lanes:expr, dense: $is_dense:literal) => {{
+            ($lanes:expr, $rows:ident) => {{
                 let sums =
-                    sum_tile::<V, B, ROWS, VECTORS, PAIRS, $is_dense>(tiles, a, b, $lanes, ahead);
+                    sum_tile::<V, B, ROWS, VECTORS, PAIRS, $rows>(tiles, a, b, $lanes, ahead);
                 store_tile(tiles, sums, c, $lanes);
             }};
         }
         // SAFETY: the caller's contract, for this tile.
         unsafe {
-            // Each arm is the next with more constants.
+            // The arms differ only in what is constant, and in what they fetch.
             match tiles.last_lanes == V::LANES {
-                true if is_dense => tile!(V::LANES, dense: true),
-                true => tile!(V::LANES, dense: false),
-                false => tile!(tiles.last_lanes, dense: false),
+                true if is_dense => tile!(V::LANES, DENSE),
+                true if is_far => tile!(V::LANES, FAR),
+                true => tile!(V::LANES, ANY),
+                false => tile!(tiles.last_lanes, ANY),
             }
         }
         a = a.wrapping_offset(tiles.steps[0]);
@@ -94,7 +100,12 @@ const fn dense_strides<V: Vector, B: Element, const VECTORS: usize>() -> [isize;
     [size_of::<V::Scalar>() as isize, (VECTORS * V::LANES * size_of::<B>()) as isize]
 }
 
-/// With `DENSE`, the tile has [`dense_strides`].
+/// What a tile's loop knows of its strides: nothing, that they are [`dense_strides`], or that the
+/// rows of B are over [`NEAR_ROW_BYTES`] apart.
+const ANY: u8 = 0;
+const DENSE: u8 = 1;
+const FAR: u8 = 2;
+
 #[inline(always)]
 unsafe fn sum_tile<
     V: Vector,
@@ -102,7 +113,7 @@ unsafe fn sum_tile<
     const ROWS: usize,
     const VECTORS: usize,
     const PAIRS: bool,
-    const DENSE: bool,
+    const STRIDES: u8,
 >(
     tiles: &Tiles,
     mut a: *const u8,
@@ -111,7 +122,9 @@ unsafe fn sum_tile<
     ahead: &mut [Ahead],
 ) -> [[V; VECTORS]; ROWS] {
     let Tiles { a_row_stride, mut a_col_stride, mut b_row_stride, mut b_lead, .. } = *tiles;
-    if DENSE {
+    let mut visits = 1;
+    if STRIDES == DENSE {
+        visits = Ahead::visits_per_burst(ahead);
         [a_col_stride, b_row_stride] = dense_strides::<V, B, VECTORS>();
         b_lead = LEAD_ROWS * b_row_stride;
     }
@@ -126,6 +139,10 @@ unsafe fn sum_tile<
         () => {{
             if const { V::FETCHES_EACH_LINE && ROWS >= MIN_FETCHING_ROWS && VECTORS > 1 } {
                 prefetch_near(b.wrapping_offset(b_lead));
+            } else if STRIDES == FAR {
+                for offset in (0..VECTORS * V::LANES * size_of::<B>()).step_by(CACHE_LINE) {
+                    prefetch_near(b.wrapping_offset(b_lead).wrapping_add(offset));
+                }
             }
             let mut b_row = [zero; VECTORS];
             unrolled!(for vector in ..VECTORS, {
@@ -154,14 +171,14 @@ unsafe fn sum_tile<
     }
     let mut steps_left = tiles.depth;
     while steps_left > 0 {
-        let steps = Ahead::visit_all::<V>(ahead, steps_left);
+        let steps = Ahead::visit_all::<V>(ahead, visits, steps_left);
         steps_left -= steps;
-        if DENSE {
+        if const { STRIDES == DENSE } {
             for _ in 0..steps / DENSE_TURN {
                 unrolled!(for _step in ..DENSE_TURN, { step!() });
             }
         }
-        for _ in 0..if DENSE { steps % DENSE_TURN } else { steps } {
+        for _ in 0..if STRIDES == DENSE { steps % DENSE_TURN } else { steps } {
             step!();
         }
     }

@@ -5,7 +5,7 @@ use arrayvec::ArrayVec;
 use super::{Context, cost};
 use crate::backend::cpu::grid::{Grid, Panels};
 use crate::backend::cpu::kernels::{
-    Ahead, Call, Kernels, LEAD_ROWS, TileKernel, TileKernels, Tiles,
+    Ahead, Call, Kernels, LEAD_ROWS, NEAR_ROW_BYTES, TileKernel, TileKernels, Tiles,
 };
 use crate::backend::cpu::product::{Product, Products, blocks};
 
@@ -18,8 +18,8 @@ const MIN_FETCHED_DEPTH: usize = 64;
 /// A panel of B this deep stays in level 1 while all of A passes.
 const MAX_DEPTH_DOWNWARDS: usize = 64;
 
-/// How far along its rows a shallow tile fetches B.
-const LEAD_BYTES: usize = 128;
+/// How many panels along its rows a shallow tile fetches B.
+const LEAD_PANELS: usize = 2;
 
 /// Whether each strip of A, and of C, is fetched during the one before.
 #[derive(Clone, Copy, Debug)]
@@ -87,7 +87,7 @@ impl Block {
             a_col_stride: self.a.col_stride,
             b_row_stride: self.b.first.row_stride,
             c_row_stride: self.c.row_stride,
-            b_lead: self.b_lead(),
+            b_lead: self.b_lead(kernels),
             steps: [0; 3],
             alpha: self.alpha,
             beta: self.beta,
@@ -96,10 +96,10 @@ impl Block {
 
     /// Shallow tiles on long rows fetch for the tiles beside them, and others for their own steps.
     #[inline]
-    fn b_lead(&self) -> isize {
+    fn b_lead(&self, kernels: &Kernels) -> isize {
         let stride = self.b.first.row_stride;
-        match self.depth <= MAX_DEPTH_DOWNWARDS && stride.unsigned_abs() > 4 * LEAD_BYTES {
-            true => LEAD_BYTES as isize,
+        match self.depth <= MAX_DEPTH_DOWNWARDS && stride.unsigned_abs() > NEAR_ROW_BYTES {
+            true => (LEAD_PANELS * self.b.width * kernels.sum_type.size()) as isize,
             // Such rows share cache sets, and would evict each other.
             false if stride % (cost::L1_WAY_BYTES / 2) as isize == 0 => {
                 stride.wrapping_mul(LEAD_ROWS / 4)

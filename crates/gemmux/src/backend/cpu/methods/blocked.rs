@@ -334,7 +334,7 @@ impl Method for Blocked {
         }
         if self.packs_b() {
             cycles += cost::packing(context, b, kernels.steps(k), n);
-        } else if self.reading == Reading::InPlace || !kernels.fetches_each_line {
+        } else if self.reading == Reading::InPlace || !context.prefers_whole_rows() {
             cycles *= cost::in_place_b_slowdown(product, self.block_depth, context);
         }
         if self.packs_a {

@@ -115,10 +115,11 @@ impl Blocking {
         if reads_once && (is_in_memory || m < MIN_FETCHING_ROWS && b_bytes > l2 as f64) {
             return along_rows(STRIP_DEPTH, Reading::Swept);
         }
-        let tiles_fetch = kernels.fetches_each_line
+        let most_cached_bytes = if kernels.fetches_each_line { l2 / 2 } else { l2 };
+        let tiles_fetch = context.prefers_whole_rows()
             && strips <= MAX_FETCHING_STRIPS
             && n * b.dtype.size() >= MIN_FETCHED_ROW_BYTES
-            && b_bytes > l2 as f64 / 2.0;
+            && b_bytes > most_cached_bytes as f64;
         if tiles_fetch && !b_is_packed {
             // The strips after the first find these rows in level 2.
             let (least, most) = FETCHING_DEPTHS;

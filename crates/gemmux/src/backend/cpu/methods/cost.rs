@@ -1,7 +1,7 @@
 //! The cost model, in cycles of a core that starts two multiply-adds and two loads in each.
 //!
 //! It only has to rank the methods and to say how many threads are worth starting. Its constants
-//! were fitted on Zen 5.
+//! were fitted on AMD's Zen 3 to Zen 5.
 
 use super::Context;
 use super::block::strips;

@@ -44,6 +44,12 @@ impl Context<'_> {
         self.kernels.tiles.max_rows(self.kernels.tiles.max_vectors())
     }
 
+    /// Whether a few strips read a large B faster along whole rows than block by block.
+    #[inline]
+    fn prefers_whole_rows(self) -> bool {
+        self.kernels.fetches_each_line || !self.caches.feed_far_rows
+    }
+
     /// Whole strips of this many columns that fill half of the level 1 cache, and at least one.
     fn rows_in_l1(self, cols: usize) -> usize {
         let rows = self.caches.l1 / 2 / (self.kernels.pitch(cols) * self.kernels.sum_type.size());
