@@ -11,6 +11,9 @@ const RUNS_TOUCHED_TOGETHER: usize = 8;
 /// About the misses that a core has under way. A longer burst of fetches holds it up.
 const BURST_LINES: usize = 12;
 
+/// Yet up to this many cost a tile of narrow vectors less than a break in its loop.
+const LONG_BURST_LINES: usize = 24;
+
 /// The rest of a block of memory that will be wanted soon.
 #[derive(Clone, Copy)]
 pub struct Ahead {
@@ -61,10 +64,21 @@ impl Ahead {
         Self { next: line_of(run_end.wrapping_sub(self.run_bytes)), run_end, ..self }
     }
 
+    #[inline(always)]
+    fn lines_per_visit(blocks: &[Self]) -> usize {
+        blocks.iter().map(|block| block.lines_per_visit).sum()
+    }
+
+    /// Whether a tile may make all of these visits before its first step.
+    #[inline(always)]
+    pub fn fit_one_burst(blocks: &[Self], visits: usize) -> bool {
+        visits.saturating_mul(Self::lines_per_visit(blocks)) <= LONG_BURST_LINES
+    }
+
     /// How many visits fit one burst, and so can share their bookkeeping.
     #[inline(always)]
     pub fn visits_per_burst(blocks: &[Self]) -> usize {
-        match blocks.iter().map(|block| block.lines_per_visit).sum::<usize>() {
+        match Self::lines_per_visit(blocks) {
             lines if lines <= BURST_LINES / 4 => 4,
             lines if lines <= BURST_LINES / 2 => 2,
             _ => 1,

@@ -21,7 +21,7 @@ pub(super) use ahead::Ahead;
 pub(super) use call::Call;
 pub(super) use dot::{DOT_COLS, Dots};
 pub(super) use finish::Finish;
-pub(super) use pack::SHORT_COLUMN;
+pub(super) use pack::{MIN_FETCHED_COLS, SHORT_COLUMN};
 pub(super) use sets::InstructionSet;
 pub(super) use shuffle::{Groups, MAX_SHUFFLE_DEPTH, Shuffle};
 use shuffle::{Selectors, ShuffleKernel};
@@ -143,6 +143,12 @@ impl Kernels {
     pub fn pitch(&self, len: usize) -> usize {
         let per_line = CACHE_LINE >> self.sum_type.size().trailing_zeros();
         (((len + per_line - 1) >> per_line.trailing_zeros()) | 1) * per_line
+    }
+
+    /// Whether tiles of this depth fetch their own part of C.
+    #[inline]
+    pub fn tiles_fetch_c(&self, depth: usize) -> bool {
+        self.fetches_each_line && depth >= tile::MIN_DEPTH_FETCHING_C
     }
 
     /// The calls that `work` issues to the kernels that it is given, none of which is made.

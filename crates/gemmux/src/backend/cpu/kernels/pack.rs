@@ -2,14 +2,20 @@
 
 use super::convert::convert;
 use crate::backend::cpu::grid::{Grid, Panels};
-use crate::backend::cpu::simd::{MAX_LANES, Vector, transpose, unrolled};
+use crate::backend::cpu::simd::{MAX_LANES, Vector, prefetch_near, transpose, unrolled};
 use crate::tensor::{DType, Element};
 
 /// Transposing columns this short takes a third of the shuffles.
 pub const SHORT_COLUMN: usize = 4;
 
-/// Takes the source, its rows and columns, and the target. The target's panels are whole vectors
-/// wide, and its rows are padded to whole vectors.
+/// With [`Vector::FETCHES_EACH_LINE`], a copy of rows this long fetches its source for itself.
+pub const MIN_FETCHED_COLS: usize = 64;
+
+/// How many rows ahead it does.
+const LEAD_ROWS: isize = 4;
+
+/// Takes the source, its rows and columns, and the target. The target's panels are whole pairs of
+/// vectors wide, and its rows are padded to whole vectors.
 pub type PackKernel = unsafe fn(Grid, (usize, usize), Panels);
 
 /// With a `pair_gap`, each lane gets an element and the one that many bytes on. The source must then
@@ -47,7 +53,7 @@ unsafe fn load<V: Vector, T: Element>(from: *const u8, len: usize, pair_gap: Opt
     }
 }
 
-/// Walks along a row of panels, one vector at a time.
+/// Walks along a row of panels.
 #[derive(Clone, Copy)]
 struct Cursor {
     address: *mut u8,
@@ -63,9 +69,9 @@ impl Cursor {
     }
 
     #[inline(always)]
-    fn advance<V: Vector>(&mut self, target: Panels) {
-        self.address = self.address.wrapping_add(size_of::<V>());
-        self.lanes_left -= V::LANES;
+    fn advance<V: Vector>(&mut self, target: Panels, vectors: usize) {
+        self.address = self.address.wrapping_add(vectors * size_of::<V>());
+        self.lanes_left -= vectors * V::LANES;
         if self.lanes_left == 0 {
             self.panel = self.panel.wrapping_offset(target.stride);
             (self.address, self.lanes_left) = (self.panel, target.width);
@@ -80,7 +86,9 @@ unsafe fn copy_rows<V: Vector, T: Element>(
     pair_gap: Option<isize>,
     target: Panels,
 ) {
-    if pair_gap.is_none() && (V::LANES..=target.width).contains(&cols) && !V::HAS_MASKS {
+    let fetches = V::FETCHES_EACH_LINE && cols >= MIN_FETCHED_COLS;
+    if !fetches && pair_gap.is_none() && (V::LANES..=target.width).contains(&cols) && !V::HAS_MASKS
+    {
         for row in 0..rows {
             let (from, to) = (source.address(row, 0), target.first.address(row, 0));
             // SAFETY: the caller vouches for the row and its copy, which lies in one panel.
@@ -89,14 +97,28 @@ unsafe fn copy_rows<V: Vector, T: Element>(
         return;
     }
     let (whole, rest) = (cols / V::LANES, cols % V::LANES);
+    let (lines, lead) =
+        (if fetches { whole / 2 } else { 0 }, source.row_stride.wrapping_mul(LEAD_ROWS));
     for row in 0..rows {
         let (mut from, mut to) = (source.address(row, 0), Cursor::new(target, row));
+        macro_rules! copy {
+            ($vectors:literal) => {{
+                unrolled!(for vector in ..$vectors, {
+                    let address = to.address.wrapping_add(vector * size_of::<V>());
+                    load::<V, T>(from, V::LANES, pair_gap).store(address.cast(), V::LANES);
+                    from = from.wrapping_add(V::LANES * size_of::<T>());
+                });
+                to.advance::<V>(target, $vectors);
+            }};
+        }
         // SAFETY: the loads cover `cols` elements of the row, and the stores its padded copy.
         unsafe {
-            for _ in 0..whole {
-                load::<V, T>(from, V::LANES, pair_gap).store(to.address.cast(), V::LANES);
-                from = from.wrapping_add(V::LANES * size_of::<T>());
-                to.advance::<V>(target);
+            for _ in 0..lines {
+                prefetch_near(from.wrapping_offset(lead));
+                copy!(2);
+            }
+            for _ in 2 * lines..whole {
+                copy!(1);
             }
             if rest > 0 {
                 load::<V, T>(from, rest, pair_gap).store(to.address.cast(), V::LANES);
@@ -137,7 +159,7 @@ unsafe fn transpose_columns<V: Vector, T: Element>(
             row += V::LANES;
         }
         col += V::LANES;
-        cursor.advance::<V>(target);
+        cursor.advance::<V>(target, 1);
     }
 }
 
@@ -176,7 +198,7 @@ unsafe fn gather_rows<V: Vector>(source: Grid, (rows, cols): (usize, usize), tar
                     .store(to.address.cast(), V::LANES);
             }
             col += V::LANES;
-            to.advance::<V>(target);
+            to.advance::<V>(target, 1);
         }
     }
 }

@@ -18,11 +18,18 @@ pub const LEAD_ROWS: isize = 8;
 /// Hardware alone keeps up with wide vectors on rows of B that are no farther apart than this.
 pub const NEAR_ROW_BYTES: usize = 512;
 
-/// The steps in one turn of a dense tile's loop.
-const DENSE_TURN: usize = 4;
+/// The steps in one turn of an unrolled loop.
+const STEPS_PER_TURN: usize = 4;
 
 /// A shallower tile doesn't repay the longer loop's set-up.
 const MIN_DENSE_DEPTH: usize = 32;
+const MIN_UNBROKEN_DEPTH: usize = 16;
+
+/// Rows of B that span no more bytes than this stay in level 1.
+const MAX_UNFETCHED_SPAN: usize = 32 << 10;
+
+/// With [`Vector::FETCHES_EACH_LINE`], a tile this deep fetches its own part of C in time.
+pub const MIN_DEPTH_FETCHING_C: usize = 128;
 
 /// A run of equal tiles, each `C = alpha * A * B + beta * C`. Strides are in bytes.
 ///
@@ -66,32 +73,71 @@ pub unsafe fn multiply_tiles<
     ahead: &mut [Ahead],
 ) {
     // A core has few slots beside the multiply-adds, and fewer if another thread shares it.
-    let is_dense = const { cfg!(target_arch = "x86_64") && ROWS > 4 && VECTORS > 1 }
+    let unrolls = const { cfg!(target_arch = "x86_64") && ROWS > 4 && VECTORS > 1 };
+    let [a_step, b_step] = dense_strides::<V, B, VECTORS>();
+    let b_row_bytes = tiles.b_row_stride.unsigned_abs();
+    let is_dense = unrolls
         && tiles.depth >= MIN_DENSE_DEPTH
-        && [tiles.a_col_stride, tiles.b_row_stride] == dense_strides::<V, B, VECTORS>();
+        && [tiles.a_col_stride, tiles.b_row_stride] == [a_step, b_step];
     let is_far = const { size_of::<V>() >= CACHE_LINE && ROWS >= MIN_FETCHING_ROWS && VECTORS > 3 }
-        && tiles.b_row_stride.unsigned_abs() > NEAR_ROW_BYTES;
-    for _ in 0..tiles.count {
-        macro_rules! tile {
-            ($lanes:expr, $rows:ident) => {{
-                let sums =
-                    sum_tile::<V, B, ROWS, VECTORS, PAIRS, $rows>(tiles, a, b, $lanes, ahead);
-                store_tile(tiles, sums, c, $lanes);
-            }};
-        }
-        // SAFETY: the caller's contract, for this tile.
-        unsafe {
-            // The arms differ only in what is constant, and in what they fetch.
-            match tiles.last_lanes == V::LANES {
-                true if is_dense => tile!(V::LANES, DENSE),
-                true if is_far => tile!(V::LANES, FAR),
-                true => tile!(V::LANES, ANY),
-                false => tile!(tiles.last_lanes, ANY),
+        && b_row_bytes > NEAR_ROW_BYTES;
+    let is_whole = tiles.last_lanes == V::LANES;
+    let is_unbroken = V::FETCHES_EACH_LINE
+        && unrolls
+        && is_whole
+        && tiles.depth >= MIN_UNBROKEN_DEPTH
+        && tiles.a_col_stride == a_step
+        && (is_dense || tiles.depth.saturating_mul(b_row_bytes) <= MAX_UNFETCHED_SPAN)
+        && Ahead::fit_one_burst(ahead, visits::<V>(tiles));
+    macro_rules! tile {
+        ($lanes:expr, $strides:ident) => {{
+            let sums = sum_tile::<V, B, ROWS, VECTORS, PAIRS, $strides>(tiles, a, b, $lanes, ahead);
+            store_tile(tiles, sums, c, $lanes);
+        }};
+    }
+    macro_rules! for_each_tile {
+        ($multiply:expr) => {
+            for _ in 0..tiles.count {
+                fetch_own_c::<V, ROWS, VECTORS>(tiles, c);
+                // SAFETY: the caller's contract, for this tile.
+                unsafe { $multiply };
+                a = a.wrapping_offset(tiles.steps[0]);
+                b = b.wrapping_offset(tiles.steps[1]);
+                c = c.wrapping_offset(tiles.steps[2]);
             }
+        };
+    }
+    // The arms differ only in what is constant, and in what they fetch. In one loop with the
+    // others, unbroken tiles would have their sums spilled.
+    if is_unbroken && tiles.b_row_stride == b_step {
+        for_each_tile!(tile!(V::LANES, UNBROKEN_DENSE));
+    } else if is_unbroken {
+        for_each_tile!(tile!(V::LANES, UNBROKEN));
+    } else {
+        for_each_tile!(match is_whole {
+            true if is_dense => tile!(V::LANES, DENSE),
+            true if is_far => tile!(V::LANES, FAR),
+            true => tile!(V::LANES, ANY),
+            false => tile!(tiles.last_lanes, ANY),
+        });
+    }
+}
+
+/// Each tile's share of the visits to an [`Ahead`].
+#[inline(always)]
+fn visits<V>(tiles: &Tiles) -> usize {
+    tiles.depth.div_ceil(Ahead::steps_per_visit::<V>())
+}
+
+/// A row that straddles two lines has its first from the tile before.
+#[inline(always)]
+fn fetch_own_c<V: Vector, const ROWS: usize, const VECTORS: usize>(tiles: &Tiles, c: *const u8) {
+    if V::FETCHES_EACH_LINE && tiles.depth >= MIN_DEPTH_FETCHING_C {
+        let mut row_end = c.wrapping_add(VECTORS * size_of::<V>() - 1);
+        for _ in 0..ROWS {
+            prefetch_near(row_end);
+            row_end = row_end.wrapping_offset(tiles.c_row_stride);
         }
-        a = a.wrapping_offset(tiles.steps[0]);
-        b = b.wrapping_offset(tiles.steps[1]);
-        c = c.wrapping_offset(tiles.steps[2]);
     }
 }
 
@@ -105,6 +151,11 @@ const fn dense_strides<V: Vector, B: Element, const VECTORS: usize>() -> [isize;
 const ANY: u8 = 0;
 const DENSE: u8 = 1;
 const FAR: u8 = 2;
+
+/// These make all their visits before the first step, and leave B to the hardware. The rows of A are
+/// contiguous, and those of B dense or in level 1.
+const UNBROKEN: u8 = 3;
+const UNBROKEN_DENSE: u8 = 4;
 
 #[inline(always)]
 unsafe fn sum_tile<
@@ -122,11 +173,12 @@ unsafe fn sum_tile<
     ahead: &mut [Ahead],
 ) -> [[V; VECTORS]; ROWS] {
     let Tiles { a_row_stride, mut a_col_stride, mut b_row_stride, mut b_lead, .. } = *tiles;
-    let mut visits = 1;
-    if STRIDES == DENSE {
-        visits = Ahead::visits_per_burst(ahead);
-        [a_col_stride, b_row_stride] = dense_strides::<V, B, VECTORS>();
-        b_lead = LEAD_ROWS * b_row_stride;
+    let is_unbroken = const { matches!(STRIDES, UNBROKEN | UNBROKEN_DENSE) };
+    let [a_step, b_step] = dense_strides::<V, B, VECTORS>();
+    if const { matches!(STRIDES, DENSE | UNBROKEN_DENSE) } {
+        (a_col_stride, b_row_stride, b_lead) = (a_step, b_step, LEAD_ROWS * b_step);
+    } else if const { STRIDES == UNBROKEN } {
+        a_col_stride = a_step;
     }
     // SAFETY: the caller's CPU.
     let zero = unsafe { V::zero() };
@@ -137,7 +189,9 @@ unsafe fn sum_tile<
     });
     macro_rules! step {
         () => {{
-            if const { V::FETCHES_EACH_LINE && ROWS >= MIN_FETCHING_ROWS && VECTORS > 1 } {
+            if const { V::FETCHES_EACH_LINE && ROWS >= MIN_FETCHING_ROWS && VECTORS > 1 }
+                && !is_unbroken
+            {
                 prefetch_near(b.wrapping_offset(b_lead));
             } else if STRIDES == FAR {
                 for offset in (0..VECTORS * V::LANES * size_of::<B>()).step_by(CACHE_LINE) {
@@ -169,16 +223,26 @@ unsafe fn sum_tile<
             b = b.wrapping_offset(b_row_stride);
         }};
     }
+    let visits = match STRIDES {
+        UNBROKEN | UNBROKEN_DENSE => visits::<V>(tiles),
+        DENSE => Ahead::visits_per_burst(ahead),
+        _ => 1,
+    };
     let mut steps_left = tiles.depth;
     while steps_left > 0 {
-        let steps = Ahead::visit_all::<V>(ahead, visits, steps_left);
-        steps_left -= steps;
-        if const { STRIDES == DENSE } {
-            for _ in 0..steps / DENSE_TURN {
-                unrolled!(for _step in ..DENSE_TURN, { step!() });
-            }
+        let mut steps = Ahead::visit_all::<V>(ahead, visits, steps_left);
+        if is_unbroken {
+            // They are equal, and the compiler now sees that there is one pass.
+            steps = steps_left;
         }
-        for _ in 0..if STRIDES == DENSE { steps % DENSE_TURN } else { steps } {
+        steps_left -= steps;
+        if const { !matches!(STRIDES, ANY | FAR) } {
+            for _ in 0..steps / STEPS_PER_TURN {
+                unrolled!(for _step in ..STEPS_PER_TURN, { step!() });
+            }
+            steps %= STEPS_PER_TURN;
+        }
+        for _ in 0..steps {
             step!();
         }
     }

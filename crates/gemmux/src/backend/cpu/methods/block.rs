@@ -134,7 +134,7 @@ impl Block {
         let are_long = !is_narrow || self.depth >= MIN_FETCHED_DEPTH;
         let fetches = Fetches {
             a: fetches.a && are_long && self.a.has_contiguous_rows(),
-            c: fetches.c && are_long,
+            c: fetches.c && are_long && !kernels.tiles_fetch_c(self.depth),
         };
         // Shallow tiles are so quick that they should come in the fewest runs.
         let is_tall =

@@ -239,7 +239,8 @@ impl Blocked {
                     }
                     a = buffers.a;
                 }
-                if self.fetches.c && self.sums == Sums::Chunk {
+                // Beside such deep tiles, fetching C for the finish costs more than it saves.
+                if self.fetches.c && self.sums == Sums::Chunk && !kernels.tiles_fetch_c(steps) {
                     let visits = visits(kernels, [chunk.m, chunk.n, steps]);
                     ahead.extend(Ahead::new(chunk.c, (chunk.m, chunk.n), visits));
                 }
@@ -335,11 +336,15 @@ impl Method for Blocked {
         if self.packs_b() {
             cycles += cost::packing(context, b, kernels.steps(k), n);
         } else if self.reading == Reading::InPlace || !context.prefers_whole_rows() {
-            cycles *= cost::in_place_b_slowdown(product, self.block_depth, context);
+            cycles *= cost::in_place_b_slowdown(product, self.block_depth, context)
+                .max(cost::widening_b_slowdown(product, kernels));
+        } else {
+            cycles *= cost::along_rows_slowdown(product, context);
         }
         if self.packs_a {
             cycles += cost::packing(context, a, m, kernels.steps(k));
         }
+        cycles = cycles.max(cost::gathering_a(product, context));
         if matches!(self.sums, Sums::Chunk | Sums::Band) {
             cycles += cost::finishing(kernels, &product.finish_from(c));
         }

@@ -2,7 +2,7 @@
 
 use super::thin::PIECE_DEPTH;
 use super::{Context, cost};
-use crate::backend::cpu::kernels::MIN_FETCHING_ROWS;
+use crate::backend::cpu::kernels::{MIN_FETCHED_COLS, MIN_FETCHING_ROWS};
 use crate::backend::cpu::product::{Product, Products, even_block};
 
 /// Rows of B that one strip reads along before it goes on to the next ones.
@@ -40,6 +40,9 @@ const LEAST_L3_BYTES: usize = 8 << 20;
 /// With more rows than this, each block of B takes so long that the next may wait in level 3.
 const MAX_ROWS_THAT_WAIT_FOR_B: usize = 256;
 
+/// With narrow vectors, shallower tiles spend too much on C beside their arithmetic.
+const MIN_NARROW_DEPTH: usize = 256;
+
 /// It bounds the sums of a chunk when `k` is thin.
 const MAX_BLOCK_COLS: usize = 2048;
 
@@ -67,26 +70,45 @@ pub(super) enum Reading {
 
 impl Blocking {
     pub fn packed(products: &Products<'_>, context: Context<'_>) -> Self {
-        let Product { m, n, k, .. } = products.first;
+        Self::in_level_2(products, context, Reading::Packed)
+    }
+
+    fn in_level_2(products: &Products<'_>, context: Context<'_>, reading: Reading) -> Self {
+        let Product { m, n, k, a, b, b_is_packed, .. } = products.first;
         let (size, width) = (context.kernels.sum_type.size(), context.kernels.panel_width());
+        let is_narrow = context.kernels.fetches_each_line;
+        // A wide copy of rows fetches for itself, and many rows of A outweigh the wait for another.
+        let leaves_b_to_copy = is_narrow
+            && reading == Reading::Packed
+            && !b_is_packed
+            && n >= MIN_FETCHED_COLS
+            && (b.has_contiguous_rows() || m > MAX_ROWS_THAT_WAIT_FOR_B);
+        let is_far = cost::exceeds_l2(products, context) && !leaves_b_to_copy;
         // A block of B takes half of level 2. With few rows, the next block needs room too.
-        let is_far = cost::exceeds_l2(products, context);
         let waits_for_b = is_far && m <= MAX_ROWS_THAT_WAIT_FOR_B;
         let b_len = context.caches.l2 / if waits_for_b { 4 } else { 2 } / size;
         // A strip of A takes a quarter of level 1. A narrow B leaves room for longer strips, which
         // come from memory faster.
         let strip = context.caches.l1 / 4 / context.strip_rows() / size;
+        let least = match is_narrow {
+            // A square block makes the fewest passes over A and C together.
+            true if leaves_b_to_copy => b_len.isqrt().max(MIN_NARROW_DEPTH),
+            true => 2 * strip,
+            false => strip,
+        };
+        // Beside one panel, A is read once and needs no room.
+        let reads_a_once =
+            n <= width && a.has_contiguous_rows() && a.dtype == context.kernels.sum_type;
+        let most = if is_narrow && reads_a_once { usize::MAX } else { 2 * strip };
         let steps = match is_far && suits_shallow_blocks(&products.first, context) {
             true => SHALLOW_DEPTH,
-            // With narrow vectors, each pass over C costs more beside the arithmetic.
-            false if context.kernels.fetches_each_line => 2 * strip,
-            false => (b_len / n.next_multiple_of(width)).clamp(strip, 2 * strip),
+            false => (b_len / n.next_multiple_of(width)).max(least).min(most),
         };
         let depth = even_block(k, steps * context.kernels.terms_per_step, 16);
         let most_cols = b_len / context.kernels.steps(depth).max(1);
         let cols = even_block(n, most_cols.clamp(width, MAX_BLOCK_COLS) / width * width, width);
-        let fetches_b = waits_for_b || context.kernels.fetches_each_line && is_far;
-        Self { depth, cols, reading: Reading::Packed, fetches_b }
+        let fetches_b = waits_for_b || is_narrow && is_far;
+        Self { depth, cols, reading, fetches_b }
     }
 
     pub fn stream(products: &Products<'_>, context: Context<'_>) -> Option<Self> {
@@ -128,10 +150,10 @@ impl Blocking {
         if reads_once {
             return along_rows(STRIP_DEPTH, Reading::AlongRows);
         }
-        let blocks = Self::packed(products, context);
+        let blocks = Self::in_level_2(products, context, Reading::InPlace);
         // One strip has no arithmetic to hide a fetch from level 3 behind.
         let fetches_b = blocks.fetches_b && (is_in_memory || strips > 1);
-        Some(Self { reading: Reading::InPlace, fetches_b, ..blocks })
+        Some(Self { fetches_b, ..blocks })
     }
 }
 

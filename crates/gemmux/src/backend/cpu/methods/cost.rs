@@ -6,7 +6,9 @@
 use super::Context;
 use super::block::strips;
 use crate::backend::cpu::grid::Grid;
-use crate::backend::cpu::kernels::{DOT_COLS, Finish, Kernels, SHORT_COLUMN, TileKernels};
+use crate::backend::cpu::kernels::{
+    DOT_COLS, Finish, Kernels, MIN_FETCHED_COLS, NEAR_ROW_BYTES, SHORT_COLUMN, TileKernels,
+};
 use crate::backend::cpu::product::{Product, Products};
 use crate::backend::cpu::simd::CACHE_LINE;
 
@@ -105,7 +107,8 @@ pub(super) fn packing(context: Context<'_>, source: Grid, rows: usize, cols: usi
         / CACHE_LINE as f64;
     let is_in_l1 = 2.0 * lines * CACHE_LINE as f64 <= context.caches.l1 as f64;
     let work = if source.has_contiguous_rows() {
-        rows as f64 * (2.0 + 2.0 * vectors)
+        let takes_lines = kernels.fetches_each_line && cols >= MIN_FETCHED_COLS;
+        rows as f64 * (2.0 + if takes_lines { 1.25 } else { 2.0 } * vectors)
     } else if source.transposed().has_contiguous_rows() {
         let share = if rows <= SHORT_COLUMN { 0.5 } else { 1.0 };
         (kernels.vectors_for(rows) * kernels.lanes) as f64 * vectors * 3.5 * share
@@ -139,6 +142,11 @@ pub(super) fn share_of_packing_a(
     packing(context, a, m, k) / arithmetic.max(1.0)
 }
 
+/// The sets of the level 1 cache that lines fall into, if they are `stride` apart.
+fn sets_reached(stride: isize) -> usize {
+    L1_WAY_BYTES >> stride.trailing_zeros().clamp(CACHE_LINE.ilog2(), L1_WAY_BYTES.ilog2())
+}
+
 /// Whether `depth` lines that are `stride` apart stay in level 1.
 fn lines_stay_in_l1(stride: isize, depth: usize, context: Context<'_>) -> bool {
     let stride = stride.unsigned_abs().max(1);
@@ -153,12 +161,13 @@ pub(super) fn in_place_a_slowdown(product: &Product, depth: usize, context: Cont
     let tile_bytes = context.kernels.panel_width() * context.kernels.sum_type.size();
     let rows_collide = product.m > 1 && product.a.row_stride % L1_WAY_BYTES as isize == 0;
     let is_far = bytes(product.a, product.m, product.k) > context.caches.l2 as f64;
+    let (is_narrow, stays) = (tile_bytes <= CACHE_LINE, lines_stay_in_l1(stride, depth, context));
     match stride.unsigned_abs() {
-        ..=CACHE_LINE if rows_collide && tile_bytes <= CACHE_LINE => 1.05,
+        ..=CACHE_LINE if rows_collide && is_narrow => 1.05,
         ..=CACHE_LINE => 1.0,
         // Nothing fetches such lines ahead, and narrow tiles have little work to hide the wait.
-        stride if stride > 512 && is_far && tile_bytes <= CACHE_LINE => 1.3,
-        _ if lines_stay_in_l1(stride, depth, context) => 1.01,
+        stride if is_narrow && (stride > 512 && is_far || stride > 128 && !stays) => 1.3,
+        _ if stays => 1.01,
         stride if stride <= 512 => 1.03,
         _ => 1.3,
     }
@@ -172,6 +181,15 @@ pub(super) fn in_place_b_slowdown(product: &Product, depth: usize, context: Cont
     }
     // Prefetchers follow short strides, and a narrow tile wastes much of each line that it splits.
     let tile_bytes = context.kernels.panel_width() * product.b.dtype.size();
+    if context.kernels.fetches_each_line {
+        // Tiles that fetch take a sixth more instructions than those on a packed panel.
+        return match row_bytes {
+            _ if row_bytes <= tile_bytes => 1.0,
+            ..=NEAR_ROW_BYTES => 1.08,
+            _ if row_bytes <= L1_WAY_BYTES / 2 => 1.12,
+            _ => 1.2,
+        };
+    }
     let loss = if row_bytes <= L1_WAY_BYTES / 4 {
         0.01
     } else if row_bytes <= L1_WAY_BYTES / 2 {
@@ -180,6 +198,37 @@ pub(super) fn in_place_b_slowdown(product: &Product, depth: usize, context: Cont
         0.05
     };
     1.0 + loss * (4 * CACHE_LINE) as f64 / tile_bytes as f64
+}
+
+/// How much slower narrow tiles run if each strip converts B anew.
+pub(super) fn widening_b_slowdown(product: &Product, kernels: &Kernels) -> f64 {
+    let widens = product.b.dtype != kernels.sum_type && !product.b_is_packed;
+    if kernels.fetches_each_line && widens { 1.1 } else { 1.0 }
+}
+
+/// How much slower several strips of narrow tiles run along the rows of B.
+pub(super) fn along_rows_slowdown(product: &Product, context: Context<'_>) -> f64 {
+    if !context.kernels.fetches_each_line || product.m <= context.strip_rows() {
+        return 1.0;
+    }
+    // The lines that they fetch evict each other.
+    match sets_reached(product.b.row_stride) {
+        1 => 2.0,
+        2 => 1.5,
+        _ => 1.0,
+    }
+}
+
+/// The least that narrow tiles take with a transposed A, of which each strip or chunk has a few
+/// lines in each of many pages.
+pub(super) fn gathering_a(&Product { m, k, a, .. }: &Product, context: Context<'_>) -> f64 {
+    let is_scattered = a.col_stride.unsigned_abs() > NEAR_ROW_BYTES;
+    let is_far = bytes(a, m, k) > context.caches.l2 as f64;
+    if !context.kernels.fetches_each_line || !is_scattered || !is_far {
+        return 0.0;
+    }
+    // What is fetched ahead into so few sets is gone before its use.
+    bytes(a, m, k) * if sets_reached(a.col_stride) <= 2 { 0.7 } else { 0.25 }
 }
 
 /// Waiting for a matrix that nothing fetches ahead.

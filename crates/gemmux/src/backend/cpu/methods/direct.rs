@@ -120,9 +120,10 @@ impl Method for Direct {
         if beta == 0.0 && kernels.tiles.outer(kernels.vectors_for(n), k).is_some() {
             return cost::outer(kernels, [m, n, k]);
         }
-        cost::tiles(kernels, kernels.tiles, [m, n, k], k)
+        let tiles = cost::tiles(kernels, kernels.tiles, [m, n, k], k)
             * cost::in_place_b_slowdown(product, k, context)
-            * cost::in_place_a_slowdown(product, k, context)
+            * cost::in_place_a_slowdown(product, k, context);
+        tiles.max(cost::gathering_a(product, context))
             + if self.waits_for_b { cost::waiting_for(product.b, k, n) } else { 0.0 }
     }
 
