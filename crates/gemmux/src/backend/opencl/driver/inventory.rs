@@ -1,11 +1,14 @@
 //! The devices of every platform, described without starting any of them.
 
+use std::sync::Mutex;
+
 use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_DENORM, Device};
 use opencl3::error_codes::{CL_PLATFORM_NOT_FOUND_KHR, ClError, DLOPEN_RUNTIME_LOAD_FAILED};
 use opencl3::platform::{Platform, get_platforms};
 
 use crate::backend::DeviceKind;
 use crate::backend::opencl::hardware::{Family, Hardware};
+use crate::sync::lock;
 
 /// One device that can run our kernels.
 #[derive(Clone)]
@@ -28,6 +31,9 @@ pub(in crate::backend::opencl) struct Card {
 
 /// At least one device, or why there is none.
 pub(in crate::backend::opencl) fn cards() -> Result<Vec<Card>, String> {
+    // While one thread starts PoCL's devices, another is shown none, or ones that crash when asked.
+    static LISTING: Mutex<()> = Mutex::new(());
+    let _alone = lock(&LISTING);
     let platforms = get_platforms().map_err(|cause| match cause.0 {
         DLOPEN_RUNTIME_LOAD_FAILED => "no OpenCL library is installed".into(),
         CL_PLATFORM_NOT_FOUND_KHR => "no OpenCL driver is installed".into(),
@@ -133,6 +139,15 @@ fn describe(device: Device, platform: &str) -> Result<Card, ClError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn threads_that_list_at_once_see_the_same_devices() {
+        let models = || cards().map(|cards| Vec::from_iter(cards.into_iter().map(|it| it.model)));
+        let lists = std::thread::scope(|scope| {
+            [(); 8].map(|()| scope.spawn(models)).map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(lists, [(); 8].map(|()| models()));
+    }
 
     #[test]
     fn a_broken_platform_is_only_a_reason() {
