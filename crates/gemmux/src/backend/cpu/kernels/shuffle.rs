@@ -3,11 +3,14 @@
 //! Each lane computes one element of C. For each step along `k`, two permutations bring every
 //! lane its own element of A and of B.
 
-use crate::backend::cpu::simd::{MAX_LANES, Real, Vector, unrolled};
+use crate::backend::cpu::simd::{MAX_LANES, Real, Vector, prefetch_near, unrolled};
 use crate::tensor::Element;
 
 /// The deepest product that is multiplied this way.
 pub const MAX_SHUFFLE_DEPTH: usize = 4;
+
+/// How many groups ahead the operands are prefetched: about 1 KiB of dense ones.
+const GROUPS_AHEAD: isize = 20;
 
 /// The [`Vector::selector`] of each lane, as wide as the lane.
 pub type Selectors = [u32; MAX_LANES];
@@ -82,6 +85,12 @@ pub unsafe fn multiply_groups<V: Vector, T: Element, const DEPTH: usize>(
         macro_rules! multiply {
             ($count:expr, $lens:expr, $reads_c:expr) => {
                 for _ in 0..$count {
+                    // On Zen 5, masked accesses that miss the cache take up to 4 times as long.
+                    if V::HAS_MASKS {
+                        for (origin, step) in [a, b, c.cast_const()].into_iter().zip(steps) {
+                            prefetch_near(origin.wrapping_offset(step.wrapping_mul(GROUPS_AHEAD)));
+                        }
+                    }
                     if steps[1] != 0 {
                         let b_lanes = V::load_as(T::DTYPE, b, $lens[1]);
                         unrolled!(for step in ..DEPTH, {
