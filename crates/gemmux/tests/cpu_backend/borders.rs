@@ -147,6 +147,12 @@ fn small_batches_are_multiplied_in_groups_to_their_ends() {
     for_each_type!(stay_inside(&GROUPED_SHAPES, &[0, 1, 4, 5], "direct"));
 }
 
+#[test]
+fn batches_beyond_the_caches_are_multiplied_to_their_ends() {
+    stay_inside::<f32>(&[[40_009, 5, 7, 6], [7_001, 17, 13, 9]], &[0, 1], "direct");
+    stay_inside::<f64>(&[[60_013, 3, 3, 3], [3_001, 19, 11, 10]], &[0, 1], "direct");
+}
+
 /// Whole vectors reach into the rows that follow, however few those are.
 #[test]
 fn overlapping_vectors_stop_at_the_last_row() {

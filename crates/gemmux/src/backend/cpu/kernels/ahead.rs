@@ -57,6 +57,22 @@ impl Ahead {
         Some(block)
     }
 
+    /// The same part of `count` matrices that lie `step` bytes apart, over `count` times the visits.
+    /// They must follow each other without gaps. Nothing of it may be fetched yet.
+    #[inline]
+    pub fn repeated(self, count: usize, step: isize) -> Option<Self> {
+        let adjoin =
+            self.runs_left == 1 && (1..=(self.run_bytes + CACHE_LINE) as isize).contains(&step);
+        adjoin.then(|| {
+            let added = (count - 1) * step as usize;
+            Self {
+                run_end: self.run_end.wrapping_add(added),
+                run_bytes: self.run_bytes + added,
+                ..self
+            }
+        })
+    }
+
     /// The same part of a matrix that lies this many bytes on. Nothing of it may be fetched yet.
     #[inline]
     pub fn moved_by(self, bytes: isize) -> Self {

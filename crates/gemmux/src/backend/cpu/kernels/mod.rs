@@ -45,6 +45,8 @@ pub(super) struct Kernels {
     pub steps_per_visit: usize,
     /// See [`Vector::FETCHES_EACH_LINE`].
     pub fetches_each_line: bool,
+    /// See [`Vector::HAS_MASKS`].
+    pub has_masks: bool,
     /// For a B of the summing type.
     pub tiles: TileKernels,
     /// For a B of the input type.

@@ -118,6 +118,7 @@ macro_rules! instruction_set {
                     terms_per_step: 1,
                     steps_per_visit: Ahead::steps_per_visit::<V>(),
                     fetches_each_line: V::FETCHES_EACH_LINE,
+                    has_masks: V::HAS_MASKS,
                     tiles: all_tiles::<V, V::Scalar>(),
                     input_tiles: all_tiles::<V, T>(),
                     sweeps: &[$(sweeps::<V, T, $sweep_rows>),+],

@@ -12,10 +12,15 @@ use crate::backend::cpu::product::{Product, Products, blocks};
 /// Hardware alone follows a batch of products whose operands have fewer bytes than this.
 const FEWEST_FETCHED_BYTES: f64 = 8192.0;
 
+/// But beyond about a core's share of level 3, masked accesses wait for memory on Zen 5.
+const MOST_UNFETCHED_BATCH_BYTES: f64 = (12 << 20) as f64;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Direct {
     /// Whether the batch is too large for the cache, so that each product fetches the next.
     fetches_next: bool,
+    /// Whether the products are so small and so many that each group of them fetches the next.
+    fetches_groups: bool,
     /// Otherwise, what each product fetches of itself.
     fetches: Fetches,
     waits_for_b: bool,
@@ -23,8 +28,12 @@ pub struct Direct {
 
 impl Direct {
     /// For operands that are in cache.
-    pub const SMALL: Self =
-        Self { fetches_next: false, fetches: Fetches::NONE, waits_for_b: false };
+    pub const SMALL: Self = Self {
+        fetches_next: false,
+        fetches_groups: false,
+        fetches: Fetches::NONE,
+        waits_for_b: false,
+    };
     /// Whether the tile kernels can use the operands as they are.
     #[inline]
     pub fn fits(product: &Product, kernels: &Kernels) -> bool {
@@ -41,10 +50,14 @@ impl Direct {
         }
         let b_fits = cost::bytes(product.b, product.k, product.n) <= l2 as f64 * 0.625;
         let bytes = cost::operand_bytes(product);
-        let fetches_next = bytes <= l2 as f64 / 4.0 && bytes * products.len() as f64 > l2 as f64;
+        let batch_bytes = bytes * products.len() as f64;
+        let fetches_next = bytes <= l2 as f64 / 4.0 && batch_bytes > l2 as f64;
+        let fetches_groups = context.kernels.has_masks
+            && bytes < FEWEST_FETCHED_BYTES
+            && batch_bytes > MOST_UNFETCHED_BATCH_BYTES;
         let fetches = if fetches_next { Fetches::NONE } else { Fetches::new(products, context) };
         let waits_for_b = !fetches_next && cost::exceeds_l2(products, context);
-        b_fits.then_some(Self { fetches_next, fetches, waits_for_b })
+        b_fits.then_some(Self { fetches_next, fetches_groups, fetches, waits_for_b })
     }
 
     #[inline]
@@ -103,6 +116,29 @@ impl Direct {
         }
     }
 
+    /// As [`multiply_along_batch`](Self::multiply_along_batch), in groups that repay a fetch.
+    unsafe fn multiply_in_groups(
+        first: &Product,
+        count: usize,
+        steps: [isize; 3],
+        kernels: &Kernels,
+    ) {
+        let group_len = (FEWEST_FETCHED_BYTES / cost::operand_bytes(first)).ceil() as usize;
+        let operands = Self::operands_ahead(first, kernels);
+        let first_group = [0, 1, 2].map(|it| operands[it]?.repeated(group_len, steps[it]));
+        for group in blocks(count, group_len) {
+            let next = first_group.iter().zip(steps);
+            let mut ahead: Lookahead = next
+                .filter_map(|(block, step)| Some((*block)?.moved_by(step * group.end as isize)))
+                .collect();
+            let [a, b, c] = steps.map(|step| step * group.start as isize);
+            let (a, b, c) = (first.a.moved_by(a), first.b.moved_by(b), first.c.moved_by(c));
+            let block = Self::block(&Product { a, b, c, ..*first }, kernels);
+            // SAFETY: the blocks are the group's products, which the caller vouches for.
+            unsafe { block.multiply_each((group.len(), steps), kernels, &mut ahead) };
+        }
+    }
+
     /// A product's A, B and C, to be fetched during one like it.
     fn operands_ahead(
         &Product { m, n, k, a, b, c, .. }: &Product,
@@ -144,7 +180,12 @@ impl Method for Direct {
             for run in products.runs(task.batch.clone()) {
                 let first = task.part_of(products, run.start);
                 // SAFETY: the caller's contract.
-                unsafe { self.multiply_along_batch(&first, run.len(), steps, kernels) };
+                unsafe {
+                    match self.fetches_groups {
+                        true => Self::multiply_in_groups(&first, run.len(), steps, kernels),
+                        false => self.multiply_along_batch(&first, run.len(), steps, kernels),
+                    }
+                }
             }
             return;
         }
