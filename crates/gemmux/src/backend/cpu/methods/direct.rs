@@ -104,10 +104,7 @@ impl Direct {
         let fetches = self.fetches_next && cost::operand_bytes(first) >= FEWEST_FETCHED_BYTES;
         let operands = if fetches { Self::operands_ahead(first, kernels) } else { [None; 3] };
         for index in 0..count as isize {
-            let next = operands.iter().zip(steps);
-            let mut ahead: Lookahead = next
-                .filter_map(|(block, step)| Some((*block)?.moved_by(step * (index + 1))))
-                .collect();
+            let mut ahead = Self::ahead_at(&operands, steps, index + 1);
             for &(kernel, run, origins) in &runs {
                 let origins = [0, 1, 2].map(|it| origins[it].wrapping_offset(steps[it] * index));
                 // SAFETY: the runs cover this product, which the caller vouches for.
@@ -127,16 +124,20 @@ impl Direct {
         let operands = Self::operands_ahead(first, kernels);
         let first_group = [0, 1, 2].map(|it| operands[it]?.repeated(group_len, steps[it]));
         for group in blocks(count, group_len) {
-            let next = first_group.iter().zip(steps);
-            let mut ahead: Lookahead = next
-                .filter_map(|(block, step)| Some((*block)?.moved_by(step * group.end as isize)))
-                .collect();
+            let mut ahead = Self::ahead_at(&first_group, steps, group.end as isize);
             let [a, b, c] = steps.map(|step| step * group.start as isize);
             let (a, b, c) = (first.a.moved_by(a), first.b.moved_by(b), first.c.moved_by(c));
             let block = Self::block(&Product { a, b, c, ..*first }, kernels);
             // SAFETY: the blocks are the group's products, which the caller vouches for.
             unsafe { block.multiply_each((group.len(), steps), kernels, &mut ahead) };
         }
+    }
+
+    /// The first product's `operands`, moved along the batch to the product at `index`.
+    #[inline(always)]
+    fn ahead_at(operands: &[Option<Ahead>; 3], steps: [isize; 3], index: isize) -> Lookahead {
+        let operands = operands.iter().zip(steps);
+        operands.filter_map(|(block, step)| Some((*block)?.moved_by(step * index))).collect()
     }
 
     /// A product's A, B and C, to be fetched during one like it.
