@@ -3,11 +3,11 @@
 use half::{bf16, f16};
 
 use crate::float::Element;
-use crate::kernels::{axpy, convert, dot, epilogue, gemm, pack, rank_k, shuffle};
+use crate::kernels::{axpy, complex, convert, dot, epilogue, gemm, integer, pack, rank_k, shuffle};
 use crate::simd::{self, Vector};
 use crate::{
-    DotArgs, Epilogue, Float, GemmArgs, Kernels, Microkernels, PairKernels, Panels, Permutations,
-    Prefetcher, RawMatrix, ShuffleArgs, TypedKernels,
+    DotArgs, Epilogue, Float, GemmArgs, IntegerKernels, Kernels, Microkernels, PairKernels, Panels,
+    Permutations, Prefetcher, RawMatrix, ShuffleArgs, TypedKernels,
 };
 
 /// The kernels of one instruction set. Only [`available`](Self::available) hands them out.
@@ -17,8 +17,12 @@ pub struct InstructionSet {
     is_available: fn() -> bool,
     /// Gives the kernels for the `bf16` dot-product instruction, if the CPU has it.
     pub pairs: fn() -> Option<&'static PairKernels>,
+    /// Gives the kernels for integers.
+    pub integers: fn() -> &'static IntegerKernels,
     f32: Kernels,
     f64: Kernels,
+    /// The indices are the accumulator, whether A is conjugated, and whether B is.
+    complex: [[[Kernels; 2]; 2]; 2],
 }
 
 static ALL: &[&InstructionSet] = &[
@@ -50,6 +54,14 @@ impl InstructionSet {
             Float::F32 | Float::F16 | Float::Bf16 => &self.f32,
             Float::F64 => &self.f64,
         }
+    }
+
+    /// The kernels whose packing turns a complex product into a real one with twice the `k` and the
+    /// `n`, given whether A and B are conjugated. B must be packed, and so must an A whose rows are
+    /// not contiguous. Along `k` and `n`, a stride is half of the complex number's.
+    #[inline]
+    pub fn complex_kernels(&self, input: Float, [a, b]: [bool; 2]) -> &Kernels {
+        &self.complex[usize::from(input == Float::F64)][usize::from(a)][usize::from(b)]
     }
 }
 
@@ -100,6 +112,11 @@ macro_rules! instruction_set {
                 ) = shuffle::multiply_groups::<V, T, K>(permutations, args, (a, b, c));
                 fn pack[V: Vector, T: Element](source: RawMatrix, size: (usize, usize), target: Panels) =
                     pack::pack::<V, T>(source, size, None, target);
+                fn pack_complex_a[V: Vector](source: RawMatrix, size: (usize, usize), target: Panels) =
+                    complex::pack_a::<V>(source, size, target);
+                fn pack_complex_b[V: Vector](
+                    source: RawMatrix, size: (usize, usize), conjugates: [bool; 2], target: Panels
+                ) = complex::pack_b::<V>(source, size, conjugates, target);
                 fn epilogue[V: Vector, C: Element](args: &Epilogue) = epilogue::epilogue::<V, C>(args);
                 fn convert[V: Vector, Source: Element, Target: Element](
                     from: *const u8, to: *mut u8, len: usize
@@ -127,6 +144,24 @@ macro_rules! instruction_set {
                 })
             }
 
+            const fn complex<V: Vector, const A: bool, const B: bool>() -> Kernels {
+                let mut by_type = [None; 4];
+                by_type[V::Scalar::FLOAT as usize] = Some(TypedKernels {
+                    pack_a: pack_complex_a::<V>,
+                    // SAFETY: the caller keeps the packing kernel's contract.
+                    pack_b: |from, size, to| unsafe { pack_complex_b::<V>(from, size, [A, B], to) },
+                    ..typed::<V, V::Scalar>().unwrap()
+                });
+                kernels::<V>(by_type)
+            }
+
+            const fn conjugations<V: Vector>() -> [[Kernels; 2]; 2] {
+                [
+                    [complex::<V, false, false>(), complex::<V, false, true>()],
+                    [complex::<V, true, false>(), complex::<V, true, true>()],
+                ]
+            }
+
             pub const SINGLE: Kernels =
                 kernels::<F32>([typed::<F32, f32>(), None, typed::<F32, f16>(), typed::<F32, bf16>()]);
 
@@ -134,6 +169,8 @@ macro_rules! instruction_set {
                 name: stringify!($name),
                 is_available: || $is_available,
                 pairs: $pairs,
+                integers: integer::$name,
+                complex: [conjugations::<F32>(), conjugations::<F64>()],
                 f32: SINGLE,
                 f64: kernels::<F64>([None, typed::<F64, f64>(), None, None]),
             };

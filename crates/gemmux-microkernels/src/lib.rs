@@ -25,6 +25,7 @@ pub use kernels::epilogue::Epilogue;
 pub use kernels::gemm::{
     GemmArgs, MAX_SMALL_STRIDE, MIN_PREFETCHING_MR, Microkernel, PREFETCH_DISTANCE_ROWS,
 };
+pub use kernels::integer::{IntegerKernel, IntegerKernels};
 pub use kernels::pack::{MIN_PREFETCHING_COLS, SHORT_COLUMN};
 pub use kernels::shuffle::{MAX_SHUFFLE_K, Permutations, ShuffleArgs, ShuffleKernel};
 pub use matrix::{Panels, RawMatrix};

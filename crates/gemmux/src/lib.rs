@@ -79,12 +79,13 @@ pub use backend::cuda::CudaAllocator;
 pub use backend::{AbsentBackend, DeviceInfo, DeviceKind, DeviceUsage};
 pub use error::{Error, ErrorKind, Result};
 pub use float8::{F8E4M3, F8E5M2};
-pub use format::{DType, Element, Promote, ResultOf};
+pub use format::{DType, Element, Promote, ResultOf, Scalar};
 pub use gemmux_quantised::WeightFormat;
 pub use half::{bf16, f16};
 pub use host::interrupt::interruptible;
 pub use host::limits::{num_threads, set_num_threads, with_num_threads};
-pub use problem::{Activation, Precision};
+pub use num_complex::{Complex32, Complex64};
+pub use problem::{Activation, Precision, Triangle};
 
 /// The manual's examples run as tests.
 #[cfg(doctest)]

@@ -36,7 +36,7 @@ pub fn measure(platform: Platform, cases: &[Case], settings: &Settings) -> Resul
 }
 
 /// Returns whether the device is still usable.
-fn measure_type<T: ResultOf<T>>(
+fn measure_type<T: bytemuck::Pod + ResultOf<T>>(
     device: &Device,
     clblast: Option<&ClBlast>,
     cases: &[Case],

@@ -118,7 +118,8 @@ fn plain(name: &str, tensor: &Stored, all: &Tensors, settings: &Value) -> Entry 
         )),
         (None, Some(dtype)) => Content::Dense(dtype, span),
         (None, None) => {
-            let known = Vec::from_iter(DType::ALL.iter().map(|dtype| dtype.safetensors_name()));
+            let floats = DType::ALL.iter().filter(|dtype| dtype.is_real_float());
+            let known = Vec::from_iter(floats.map(|dtype| dtype.safetensors_name()));
             Content::Unsupported(format!(
                 "its type is {stored}, and not one of {}",
                 known.join(", ")

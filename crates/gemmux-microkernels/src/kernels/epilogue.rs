@@ -139,7 +139,7 @@ unsafe fn transpose_square<V: Vector, C: Element>(
                 square[row] = V::load(sums.address(row, 0).cast(), cols).padded(cols).mul(alpha);
             }
         });
-        transpose(&mut square);
+        transpose::<V, 1>(&mut square);
         unrolled!(for col in lanes of V, {
             if col < cols {
                 square[col].store_as::<C>(c.address(0, col), rows);

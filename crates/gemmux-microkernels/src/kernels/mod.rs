@@ -2,10 +2,12 @@
 
 pub mod activation;
 pub mod axpy;
+pub mod complex;
 pub mod convert;
 pub mod dot;
 pub mod epilogue;
 pub mod gemm;
+pub mod integer;
 pub mod pack;
 #[cfg(target_arch = "x86_64")]
 pub mod pairs;

@@ -61,21 +61,21 @@ unsafe fn load<V: Vector, T: Element>(from: *const u8, len: usize, pair_gap: Opt
 
 /// Walks along a row of panels.
 #[derive(Clone, Copy)]
-struct Cursor {
-    address: *mut u8,
+pub(super) struct Cursor {
+    pub address: *mut u8,
     panel: *mut u8,
     lanes_left: usize,
 }
 
 impl Cursor {
     #[inline(always)]
-    fn new(target: Panels, row: usize) -> Self {
+    pub fn new(target: Panels, row: usize) -> Self {
         let address = target.first.address(row, 0);
         Self { address, panel: address, lanes_left: target.width }
     }
 
     #[inline(always)]
-    fn advance<V: Vector>(&mut self, target: Panels, vectors: usize) {
+    pub fn advance<V: Vector>(&mut self, target: Panels, vectors: usize) {
         self.address = self.address.wrapping_add(vectors * size_of::<V>());
         self.lanes_left -= vectors * V::LANES;
         if self.lanes_left == 0 {
@@ -188,7 +188,7 @@ unsafe fn transpose_square<V: Vector, T: Element>(
                 square[col] = load::<V, T>(source.address(0, col), rows, pair_gap);
             }
         });
-        transpose(&mut square);
+        transpose::<V, 1>(&mut square);
         unrolled!(for row in lanes of V, {
             if row < rows {
                 square[row].store(target.address(row, 0).cast(), V::LANES);

@@ -240,16 +240,16 @@ pub(super) const fn iteration(index: usize) -> usize {
 
 pub(crate) use {intrinsics, unrolled};
 
-/// Transposes the first `LANES` vectors.
+/// Transposes a square of the first vectors, whose elements take `WIDTH` lanes each.
 #[inline(always)]
-pub(super) fn transpose<V: Vector>(rows: &mut [V; MAX_LANES]) {
-    unrolled!(for stage in ..V::LANES.ilog2(), {
+pub(super) fn transpose<V: Vector, const WIDTH: usize>(rows: &mut [V; MAX_LANES]) {
+    unrolled!(for stage in ..(V::LANES / WIDTH).ilog2(), {
         // The widest blocks are swapped first, so that the compiler drops most of the work if only
         // the first rows are used.
-        let block = V::LANES >> (stage + 1);
-        unrolled!(for pair in ..V::LANES / 2, {
+        let block = (V::LANES / WIDTH) >> (stage + 1);
+        unrolled!(for pair in ..V::LANES / WIDTH / 2, {
             let row = pair / block * 2 * block + pair % block;
-            (rows[row], rows[row + block]) = rows[row].exchange(rows[row + block], block);
+            (rows[row], rows[row + block]) = rows[row].exchange(rows[row + block], block * WIDTH);
         });
     });
 }

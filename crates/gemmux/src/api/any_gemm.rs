@@ -3,11 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use num_complex::Complex64;
+
 use super::{AnyOperand, AnyPlan, AnyTensor, AnyView, AnyViewMut, Device};
 use crate::backend::Backend;
 use crate::error::{Error, Result, bail};
-use crate::format::{DType, formats_of};
-use crate::problem::{Activation, Options, Precision, result_layout};
+use crate::format::{DType, Scalar, formats_of};
+use crate::problem::{Activation, Options, Precision, Triangle, result_layout};
 use crate::schedule::{Array, Call, Job, Target, common_home, run_once};
 use crate::tensor::Layout;
 
@@ -15,8 +17,9 @@ use crate::tensor::Layout;
 /// language bindings. The options mean the same.
 ///
 /// A and B may have any two types. C has their [promoted](DType::promoted) type or its
-/// [accumulator](DType::accumulator), and two 8-bit inputs may also give either 16-bit type. The
-/// bias has any type of 16 bits or more that the accumulator holds. Other types are an error.
+/// [accumulator](DType::accumulator), and two 8-bit floats may also give either 16-bit type. The
+/// bias is a float of 16 bits or more or a complex number that the accumulator holds, or an integer
+/// that an integer C holds. Other types are an error.
 ///
 /// Either may be [`Quantised`](crate::Quantised). It then counts as having the other's type if that
 /// is `f16` or `bf16`, and otherwise as `f32`.
@@ -57,15 +60,29 @@ impl<'a> AnyGemm<'a> {
 
     /// See [`Gemm::alpha`](crate::Gemm::alpha).
     #[inline]
-    pub fn alpha(mut self, alpha: f64) -> Self {
-        self.options.alpha = alpha;
+    pub fn alpha(mut self, alpha: impl Scalar) -> Self {
+        Complex64 { re: self.options.alpha, im: self.options.imaginary[0] } = alpha.widened();
         self
     }
 
     /// See [`Gemm::beta`](crate::Gemm::beta).
     #[inline]
-    pub fn beta(mut self, beta: f64) -> Self {
-        self.options.beta = beta;
+    pub fn beta(mut self, beta: impl Scalar) -> Self {
+        Complex64 { re: self.options.beta, im: self.options.imaginary[1] } = beta.widened();
+        self
+    }
+
+    /// See [`Gemm::triangle`](crate::Gemm::triangle).
+    #[inline]
+    pub fn triangle(mut self, triangle: impl Into<Option<Triangle>>) -> Self {
+        (self.options.triangle, self.options.is_hermitian) = (triangle.into(), false);
+        self
+    }
+
+    /// See [`Gemm::hermitian`](crate::Gemm::hermitian).
+    #[inline]
+    pub fn hermitian(mut self, triangle: Triangle) -> Self {
+        (self.options.triangle, self.options.is_hermitian) = (Some(triangle), true);
         self
     }
 
@@ -135,6 +152,9 @@ impl<'a> AnyGemm<'a> {
     pub fn compute(&self) -> Result<AnyTensor> {
         let (layout, home) = self.new_result()?;
         let mut c = AnyTensor::allocate(self.dtype()?, layout, home)?;
+        if self.options.triangle.is_some() {
+            c.clear()?;
+        }
         self.write_to(c.view_mut())?;
         Ok(c)
     }
@@ -154,7 +174,7 @@ impl<'a> AnyGemm<'a> {
 
     /// The layout of a new result, and the device that it belongs on.
     pub(super) fn new_result(&self) -> Result<(Layout, Option<&Arc<dyn Backend>>)> {
-        if self.options.beta != 0.0 {
+        if self.options.complex_beta() != Complex64::ZERO {
             bail!(InvalidArgument, "beta scales an existing C: pass one to `write_to`");
         }
         let (a, b, bias) = self.inputs()?;

@@ -28,12 +28,13 @@ struct OperandSpec {
     home: Option<Arc<dyn Backend>>,
     is_packed: bool,
     quantisation: Option<Quantisation>,
+    is_conjugated: bool,
 }
 
 impl OperandSpec {
     fn of(array: &Array<'_>) -> Self {
-        let Array { dtype, layout, home, is_packed, quantisation, .. } = *array;
-        Self { dtype, layout, home: home.cloned(), is_packed, quantisation }
+        let Array { dtype, layout, home, is_packed, quantisation, is_conjugated, .. } = *array;
+        Self { dtype, layout, home: home.cloned(), is_packed, quantisation, is_conjugated }
     }
 
     #[inline]
@@ -50,6 +51,7 @@ impl OperandSpec {
                 if spec.dtype == array.dtype
                     && spec.layout == array.layout
                     && spec.is_packed == array.is_packed
+                    && spec.is_conjugated == array.is_conjugated
                     && spec.quantisation == array.quantisation
                     && spec.shares_a_home_with(array) =>
             {
@@ -88,6 +90,9 @@ impl fmt::Display for OperandSpec {
             let (shape, group) = (self.layout.shape(), layout.group_len());
             return write!(f, "{format} in groups of {group} of shape {shape:?} on {place}");
         }
+        if self.is_conjugated {
+            f.write_str("conjugated ")?;
+        }
         match self.is_packed {
             true => {
                 write!(f, "packed {} of shape {:?} on {place}", self.dtype, self.layout.shape())
@@ -119,9 +124,9 @@ impl AnyPlan {
     #[inline(never)]
     pub(super) fn run_at(&self, origins: [Address<'_>; 3]) -> Result<()> {
         let [a, b, c] = [0, 1, 2].map(|role| {
-            let OperandSpec { dtype, layout, .. } =
+            let OperandSpec { dtype, layout, is_conjugated, .. } =
                 *self.specs[role].as_ref().expect("only a bias is optional");
-            Array::at(origins[role], dtype, layout)
+            Array { is_conjugated, ..Array::at(origins[role], dtype, layout) }
         });
         self.run_arrays(&a, &b, None, &c)
     }

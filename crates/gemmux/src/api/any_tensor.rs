@@ -44,8 +44,13 @@ impl AnyTensor {
         layout: Layout,
         home: Option<&Arc<dyn Backend>>,
     ) -> Result<Self> {
-        let words = Layout::contiguous(&[layout.len().div_ceil(size_of::<f64>() / dtype.size())])?;
+        let words =
+            Layout::contiguous(&[(layout.len() * dtype.size()).div_ceil(size_of::<f64>())])?;
         Ok(Self { words: Tensor::allocate(words, home)?, dtype, layout })
+    }
+
+    pub(super) fn clear(&mut self) -> Result<()> {
+        self.words.clear_on_device()
     }
 
     pub(super) fn copy_of(source: AnyView<'_>, home: Option<&Arc<dyn Backend>>) -> Result<Self> {
@@ -108,7 +113,7 @@ impl AnyTensor {
         Ok(&mut bytemuck::cast_slice_mut(self.words.as_mut_slice()?)[..len])
     }
 
-    /// The exact value of each element in row-major order, if they are in host memory.
+    /// The [value](DType::decode) of each element in row-major order, if they are in host memory.
     pub fn values(&self) -> Result<impl ExactSizeIterator<Item = f64>> {
         Ok(self.as_bytes()?.chunks_exact(self.dtype.size()).map(|bytes| self.dtype.decode(bytes)))
     }

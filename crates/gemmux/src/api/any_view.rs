@@ -26,7 +26,7 @@ pub struct AnyViewMut<'a> {
 
 #[inline]
 fn aligned<'a>(origin: *mut u8, dtype: DType, layout: Layout) -> Result<Array<'a>> {
-    if origin.addr() & (dtype.size() - 1) != 0 && !layout.is_empty() {
+    if origin.addr() & (dtype.part().size() - 1) != 0 && !layout.is_empty() {
         bail!(InvalidArgument, "the address {origin:p} is not aligned for {dtype}: copy the data");
     }
     Ok(Array::on_host(origin, dtype, layout))
@@ -61,13 +61,17 @@ impl<'a> AnyView<'a> {
         aligned(origin.cast_mut(), dtype, layout).map(Self::wrap)
     }
 
-    /// The same elements as an output. It fails if the strides reach an element twice.
+    /// The same elements as an output. It fails if the strides reach an element twice, or if the
+    /// view is conjugated.
     ///
     /// # Safety
     /// The view must come from a raw pointer through which its elements may be written, and nothing
     /// else may access them for `'a`.
     #[inline]
     pub unsafe fn assume_mut(self) -> Result<AnyViewMut<'a>> {
+        if self.array.is_conjugated {
+            bail!(InvalidArgument, "an output can't be conjugated: conjugate the inputs instead");
+        }
         self.array.layout.check_distinct()?;
         Ok(AnyViewMut::wrap(self.array))
     }
@@ -80,6 +84,19 @@ impl<'a> AnyView<'a> {
     /// See [`View::broadcast`].
     pub fn broadcast(self, shape: impl AsRef<[usize]>) -> Result<Self> {
         Ok(Self::wrap(self.array.with_layout((self.array.layout.broadcast(shape.as_ref())?, 0))))
+    }
+
+    /// See [`View::conj`].
+    #[inline]
+    #[must_use]
+    pub fn conj(self) -> Self {
+        Self::wrap(self.array.conjugated())
+    }
+
+    /// Whether the elements stand for the conjugates of what memory holds.
+    #[inline]
+    pub fn is_conj(&self) -> bool {
+        self.array.is_conjugated
     }
 
     /// See [`View::may_overlap`].

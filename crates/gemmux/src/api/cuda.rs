@@ -67,14 +67,7 @@ fn cuda_array<'a>(
         bail!(InvalidArgument, "the address {origin:#x} is not aligned for {dtype}");
     }
     let layout = Layout::strided(shape, strides)?;
-    Ok(Array {
-        origin: cuda::foreign_address(origin),
-        dtype,
-        layout,
-        home: Some(home),
-        is_packed: false,
-        quantisation: None,
-    })
+    Ok(Array { home: Some(home), ..Array::at(cuda::foreign_address(origin), dtype, layout) })
 }
 
 impl<'a, T: Element> View<'a, T> {

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 
 use super::{AnyGemm, Device, Operand, Output, Plan, QuantisedView, RightOperand, Tensor};
 use crate::error::Result;
-use crate::format::{Element, Promote, ResultOf};
-use crate::problem::{Activation, Precision};
+use crate::format::{Element, Promote, ResultOf, Scalar};
+use crate::problem::{Activation, Precision, Triangle};
 
 /// Multiplies by the rules of NumPy's `matmul`: matrices, vectors, and batches that broadcast.
 ///
@@ -83,18 +83,43 @@ impl<'a, T: Element> Gemm<'a, T> {
 
     /// Scales the product; the default is 1. With 0, A and B are never read.
     ///
-    /// It is rounded to the accumulator type: `f32`, or `f64` for `f64` inputs.
+    /// It is rounded to the accumulator type: `f32`, or `f64` for `f64` inputs. It may be complex
+    /// only for a complex result, and must be an integer for an integer one.
     #[inline]
-    pub fn alpha(mut self, alpha: f64) -> Self {
-        self.any.options.alpha = alpha;
-        self
+    pub fn alpha(self, alpha: impl Scalar) -> Self {
+        Self { any: self.any.alpha(alpha), ..self }
     }
 
     /// Adds this multiple of what C held, rounded like `alpha`. With 0, the default, C is never read.
     #[inline]
-    pub fn beta(mut self, beta: f64) -> Self {
-        self.any.options.beta = beta;
-        self
+    pub fn beta(self, beta: impl Scalar) -> Self {
+        Self { any: self.any.beta(beta), ..self }
+    }
+
+    /// Reads and writes only this triangle of each square C, as BLAS's `gemmt` and `syrk` do. It
+    /// can't have a bias or an activation. In a new result, the rest is 0.
+    ///
+    /// Without it, a B that is A's transpose or adjoint is noticed, unless there is a `beta` or a
+    /// bias. One triangle is then computed and mirrored, and a Hermitian diagonal is exactly real.
+    ///
+    /// ```
+    /// use gemmux::{Gemm, Triangle, View};
+    ///
+    /// let x = View::new(&[1.0_f32, 2.0, 3.0, 4.0], [2, 2])?;
+    /// let gram = Gemm::new(x, x.t()).triangle(Triangle::Lower).compute()?;
+    /// assert_eq!(gram.as_slice()?, [5.0, 0.0, 11.0, 25.0]);
+    /// # Ok::<(), gemmux::Error>(())
+    /// ```
+    #[inline]
+    pub fn triangle(self, triangle: impl Into<Option<Triangle>>) -> Self {
+        Self { any: self.any.triangle(triangle), ..self }
+    }
+
+    /// As [`triangle`](Self::triangle), and the imaginary parts on C's diagonal become 0 whatever
+    /// they were, as in BLAS's `herk`. `alpha` and `beta` must be real.
+    #[inline]
+    pub fn hermitian(self, triangle: Triangle) -> Self {
+        Self { any: self.any.hermitian(triangle), ..self }
     }
 
     /// Adds an array that broadcasts to the result: `[n]` for each column, `[m, 1]` for each row.
@@ -153,10 +178,14 @@ impl<'a, T: Element> Gemm<'a, T> {
         self.compute_as()
     }
 
-    /// As [`compute`](Self::compute), with a choice of type: 16-bit inputs may give `f32`.
+    /// As [`compute`](Self::compute), with a choice of type: 16-bit floats may give `f32`, and
+    /// integers of 16 bits or fewer `i32`.
     pub fn compute_as<R: ResultOf<T>>(&self) -> Result<Tensor<R>> {
         let (layout, home) = self.any.new_result()?;
         let mut c = Tensor::allocate(layout, home)?;
+        if self.any.options.triangle.is_some() {
+            c.clear_on_device()?;
+        }
         self.write_to(&mut c)?;
         Ok(c)
     }

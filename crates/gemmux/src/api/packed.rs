@@ -113,12 +113,9 @@ impl<T: Element> Packed<T> {
             Storage::RowMajor(tensor) => tensor.view().array,
             Storage::Lossless(weights) => Array { is_packed: true, ..weights.t().array },
             Storage::Rearranged(matrix) => Array {
-                origin: matrix.origin(),
-                dtype: T::DTYPE,
-                layout: self.layout,
                 home: Some(&self.home),
                 is_packed: true,
-                quantisation: None,
+                ..Array::at(matrix.origin(), T::DTYPE, self.layout)
             },
         }
     }

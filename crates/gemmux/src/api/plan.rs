@@ -77,11 +77,12 @@ impl<T: Element, R: Element> Plan<T, R> {
         let Some((problem, kernel)) = self.any.job.on_cpu() else {
             return self.any.run_at(origins);
         };
-        let ([a, b, c], Options { alpha, beta, .. }) = (origins, self.any.options);
+        let ([a, b, c], Options { alpha, beta, imaginary, .. }) = (origins, self.any.options);
         // An empty sum adds nothing, even when it is scaled by Inf.
-        let alpha = if problem.k() == 0 { 0.0 } else { alpha };
+        let (alpha, of_alpha) = if problem.k() == 0 { (0.0, 0.0) } else { (alpha, imaginary[0]) };
+        let imaginary = [of_alpha, imaginary[1]];
         // SAFETY: the caller's contract.
-        unsafe { kernel.run(&Operands { a, b, c, bias: Address::NULL, alpha, beta }) }
+        unsafe { kernel.run(&Operands { a, b, c, bias: Address::NULL, alpha, beta, imaginary }) }
     }
 
     /// The same plan with run-time types, which also runs the operands of a

@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::view::{filled_layout, host_array, restrided};
-use super::{Device, Operand, View, ViewMut};
+use super::{AnyTensor, AnyView, Device, Operand, View, ViewMut};
 use crate::backend::{Address, Backend, Buffer, registry};
 use crate::error::{Error, Result, bail, error};
-use crate::format::Element;
+use crate::format::{DType, Element};
 use crate::host::float::in_default_mode;
 use crate::host::fork::LeakedInChild;
 use crate::schedule::{Array, download, upload};
@@ -41,11 +41,14 @@ impl<T: Element> Tensor<T> {
     }
 
     pub(super) fn zeros_on(shape: &[usize], home: Option<&Arc<dyn Backend>>) -> Result<Self> {
-        let tensor = Self::allocate(Layout::contiguous(shape)?, home)?;
-        if let Storage::Device(buffer) = &tensor.storage {
-            buffer.clear()?;
-        }
+        let mut tensor = Self::allocate(Layout::contiguous(shape)?, home)?;
+        tensor.clear_on_device()?;
         Ok(tensor)
+    }
+
+    /// Zeroes a new tensor, which in host memory is zeroed already.
+    pub(super) fn clear_on_device(&mut self) -> Result<()> {
+        if let Storage::Device(buffer) = &self.storage { buffer.clear() } else { Ok(()) }
     }
 
     /// Host memory is zeroed. Device memory holds whatever it held before.
@@ -82,8 +85,18 @@ impl<T: Element> Tensor<T> {
         }
         assert!(layout.len() * source.dtype.size() <= self.layout.len() * size_of::<T>());
         match &mut self.storage {
-            // SAFETY: the vector holds the whole layout, and is borrowed exclusively.
-            Storage::Host(data) => unsafe { download(source, data.as_mut_ptr().cast(), layout) },
+            // SAFETY: the vector holds the whole layout, and is borrowed exclusively. Its bytes are
+            // valid elements again before anything reads them as such.
+            Storage::Host(data) => unsafe {
+                let (origin, len) = (data.as_mut_ptr().cast(), layout.len() * source.dtype.size());
+                let outcome = download(source, origin, layout);
+                resolve(source, std::slice::from_raw_parts_mut(origin, len));
+                outcome
+            },
+            Storage::Device(_) if source.is_conjugated => {
+                let resolved = AnyTensor::copy_of(AnyView::wrap(*source), None)?;
+                self.fill(&resolved.view().array, layout)
+            }
             Storage::Device(buffer) => {
                 let home = self.home.as_deref().expect("a buffer belongs to a device");
                 upload(source, (home, &***buffer), layout)
@@ -196,6 +209,17 @@ impl<T: Element> Tensor<T> {
             Storage::Host(data) => Ok(data),
             Storage::Device(_) => self.to_vec(),
         }
+    }
+}
+
+/// Makes a copy of an array's bytes hold its values: conjugates, and only 0 and 1 for `bool`.
+fn resolve(source: &Array<'_>, bytes: &mut [u8]) {
+    let size = source.dtype.size();
+    if source.is_conjugated {
+        let sign_byte = if cfg!(target_endian = "big") { size / 2 } else { size - 1 };
+        bytes.chunks_exact_mut(size).for_each(|number| number[sign_byte] ^= 0x80);
+    } else if source.dtype == DType::Bool {
+        bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
     }
 }
 

@@ -102,6 +102,13 @@ impl<'a, T: Element> View<'a, T> {
         Ok(Self::wrap(self.array.with_layout((self.array.layout.broadcast(shape.as_ref())?, 0))))
     }
 
+    /// The complex conjugate, which products apply as they read. A real view stays as it is.
+    #[inline]
+    #[must_use]
+    pub fn conj(self) -> Self {
+        Self::wrap(self.array.conjugated())
+    }
+
     /// Whether the two may share memory, for callers that make an output from a raw pointer.
     ///
     /// `false` is certain. Separate blocks of one matrix give it, though their rows interleave.

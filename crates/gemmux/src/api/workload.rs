@@ -74,8 +74,15 @@ impl Workload {
         let turn = |layout: Layout, turned| if turned { layout.transposed() } else { layout };
         let (a, b) = (&turn(a?, self.transposed[0]), &turn(b?, self.transposed[1]));
         let (a, b, c) = ((self.dtype, a), (self.dtype, b), (self.dtype.promoted(self.dtype), &c?));
-        let signature =
-            Signature { a, b, c, bias: None, alignment: Alignment::FULL, quantised: [None; 2] };
+        let signature = Signature {
+            a,
+            b,
+            c,
+            bias: None,
+            alignment: Alignment::FULL,
+            quantised: [None; 2],
+            conjugated: [false; 3],
+        };
         Problem::new(signature, &Options { precision: self.precision, ..Options::PLAIN })
     }
 }

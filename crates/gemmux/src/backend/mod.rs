@@ -52,7 +52,7 @@ pub(crate) use operands::{Address, Operands};
 pub(crate) use ranking::{Candidate, Ranking, SumOrder};
 
 use crate::error::{Error, Result, error};
-use crate::format::{Conversion, Dequantisation, Float};
+use crate::format::{Combination, Conversion, Dequantisation, Float};
 use crate::problem::{Matrix, Problem, Role};
 
 /// A back end's devices, of which there is at least one, or the reason that it has none.
@@ -90,6 +90,34 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// Whether its kernels read this operand as it is stored. If not, the operand is decoded first.
     fn reads(&self, problem: &Problem, role: Role) -> bool {
         problem.is_native(role)
+    }
+
+    /// What its kernels do themselves, so that no rewrite has to.
+    fn abilities(&self) -> Abilities {
+        Abilities::default()
+    }
+
+    /// Queues a combination. The default serves only a device that works in host memory.
+    ///
+    /// # Safety
+    /// As for [`convert`](Self::convert).
+    unsafe fn combine(
+        &self,
+        job: &Combination,
+        source: Address<'_>,
+        target: Address<'_>,
+    ) -> Result<()> {
+        let (Address::Host(source), Address::Host(target)) = (source, target) else {
+            return Err(error!(
+                Unsupported,
+                "{} can't combine {} arrays",
+                self.info().name,
+                job.types[1]
+            ));
+        };
+        // SAFETY: the caller's contract.
+        unsafe { job.run_on_host(0..job.groups(), [source, target]) };
+        Ok(())
     }
 
     /// Queues a conversion. The default serves only a device that works in host memory.
@@ -188,6 +216,18 @@ impl dyn Backend {
     pub fn candidates(&self, problem: &Problem) -> Vec<Candidate> {
         self.ranking().candidates(problem, None)
     }
+}
+
+/// The parts of complex and triangular products that a device's own kernels take over.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Abilities {
+    /// It runs problems of [`Domain::Interleaved`](crate::problem::Domain::Interleaved).
+    pub expands_complex: bool,
+    /// It runs problems that must leave [the rest](crate::problem::Rest::Kept) of C untouched.
+    pub keeps_triangles: bool,
+    /// Its own choice of kernel sums every element in one order, so a real matrix times its
+    /// transpose is exactly symmetric without a mirror.
+    pub sums_symmetrically: bool,
 }
 
 /// The documented exceptions to the promise of accuracy. The conformance suite leaves out the

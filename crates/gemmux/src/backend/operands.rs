@@ -2,6 +2,8 @@
 
 use std::ptr;
 
+use num_complex::Complex64;
+
 use super::Buffer;
 use crate::problem::{Alignment, Offsets, Problem, Role};
 
@@ -31,6 +33,18 @@ impl Address<'_> {
         }
     }
 
+    /// Whether both are the same place.
+    #[inline]
+    pub fn is(self, other: Address<'_>) -> bool {
+        match (self, other) {
+            (Self::Host(ours), Address::Host(theirs)) => ours == theirs,
+            (Self::Device { buffer, byte }, Address::Device { buffer: other, byte: theirs }) => {
+                byte == theirs && ptr::addr_eq(buffer, other)
+            }
+            _ => false,
+        }
+    }
+
     /// See [`Alignment`].
     #[inline]
     pub fn alignment(self) -> usize {
@@ -52,15 +66,33 @@ pub(crate) struct Operands<'a> {
     pub alpha: f64,
     /// Beta is exact in the accumulator type.
     pub beta: f64,
+    /// The imaginary parts of alpha and beta, which are 0 unless the problem is complex.
+    pub imaginary: [f64; 2],
 }
 
 impl<'a> Operands<'a> {
+    /// The operands of `C = A * B`.
+    #[inline]
+    pub fn plain(a: Address<'a>, b: Address<'a>, c: Address<'a>) -> Self {
+        Self { a, b, c, bias: Address::NULL, alpha: 1.0, beta: 0.0, imaginary: [0.0; 2] }
+    }
+
+    /// The same addresses with another alpha and beta.
+    pub fn scaled(&self, alpha: impl Into<Complex64>, beta: impl Into<Complex64>) -> Self {
+        let (alpha, beta) = (alpha.into(), beta.into());
+        Self { alpha: alpha.re, beta: beta.re, imaginary: [alpha.im, beta.im], ..*self }
+    }
+
+    /// Alpha and beta.
+    pub fn scalars(&self) -> [Complex64; 2] {
+        [(self.alpha, 0), (self.beta, 1)].map(|(re, it)| Complex64::new(re, self.imaginary[it]))
+    }
+
     pub fn of(&self, role: Role) -> Address<'a> {
         [self.a, self.b, self.c, self.bias][role as usize]
     }
 
     /// The operands of [`Problem::transposed`].
-    #[allow(dead_code, reason = "only some back ends swap operands, and a build may have none")]
     pub fn transposed(&self) -> Self {
         Self { a: self.b, b: self.a, ..*self }
     }

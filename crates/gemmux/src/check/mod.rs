@@ -14,6 +14,7 @@ mod exceptions;
 mod report;
 mod runner;
 mod selection;
+mod structured;
 #[cfg(test)]
 mod tests;
 mod trial;

@@ -1,5 +1,6 @@
 //! Spreading the cases over threads, and counting what comes back.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -32,7 +33,8 @@ pub(super) fn run(
         kernels: selection.kernels.iter().map(untried).collect(),
         failures: selection.failures.clone(),
     };
-    let (device, total) = (&SharedDevice::new(backend), selection.trials.len());
+    let (device, total) =
+        (&SharedDevice::new(backend), selection.trials.len() + selection.structured.len());
     on_progress(Progress { done: 0, total, failures: &report.failures });
 
     let (ordinary, huge) = selection.trials.split_at(selection.first_huge);
@@ -62,7 +64,11 @@ pub(super) fn run(
                 match received {
                     Ok((trial, outcomes)) => {
                         let known = report.failures.len();
-                        record(&mut report, trial, outcomes);
+                        let Trial { case, problem, .. } = trial;
+                        let (batch, m, n, k) =
+                            (problem.batch.len(), problem.m(), problem.n(), problem.k());
+                        let described = format_args!("batch {batch}, m {m}, n {n}, k {k}\n{case}");
+                        record(&mut report, (&case.name(), &described), outcomes);
                         let failures = &report.failures[known..];
                         on_progress(Progress { done: report.cases, total, failures });
                     }
@@ -76,10 +82,24 @@ pub(super) fn run(
             }
         });
     }
+    for (case, kernels, own_choice) in selection.structured.iter().take_while(|_| !device.is_lost())
+    {
+        let (known, names) = (report.failures.len(), kernels.iter().map(String::as_str));
+        record(
+            &mut report,
+            (&case.name(), case),
+            names.zip(case.run(backend, kernels, own_choice)).collect(),
+        );
+        on_progress(Progress { done: report.cases, total, failures: &report.failures[known..] });
+    }
     report
 }
 
-fn record(report: &mut Report, trial: &Trial, outcomes: Vec<Outcome<'_>>) {
+fn record(
+    report: &mut Report,
+    (case, described): (&str, &dyn Display),
+    outcomes: Vec<Outcome<'_>>,
+) {
     report.cases += usize::from(!outcomes.is_empty());
     for (name, fault) in outcomes {
         let counts = report.kernels.iter_mut().find(|kernel| kernel.name == name);
@@ -90,10 +110,8 @@ fn record(report: &mut Report, trial: &Trial, outcomes: Vec<Outcome<'_>>) {
         };
         counts.failed += 1;
         if counts.failed <= FAILURES_KEPT_PER_KERNEL {
-            let Trial { case, problem, .. } = trial;
-            let (batch, m, n, k) = (problem.batch.len(), problem.m(), problem.n(), problem.k());
-            let details = format!("batch {batch}, m {m}, n {n}, k {k}\n{case}\n{fault}");
-            report.failures.push(Failure { kernel: name.into(), case: Some(case.name()), details });
+            let details = format!("{described}\n{fault}");
+            report.failures.push(Failure { kernel: name.into(), case: Some(case.into()), details });
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::report::Failure;
-use super::{cases, exceptions};
+use super::{cases, exceptions, structured};
 use crate::backend::Backend;
 use crate::backend::fixture::Case;
 use crate::backend::fixture::Random;
@@ -47,6 +47,17 @@ impl Filter {
             && (self.dtypes.is_empty() || self.dtypes.iter().any(is_input))
             && self.max_terms.is_none_or(|max| terms <= max)
     }
+
+    fn keeps_structured(&self, case: &structured::Case) -> bool {
+        let is_wanted = match &self.case {
+            Some(name) => name == case.group || *name == case.name(),
+            // The cases' sizes repeat with a period of 12, so this takes some of each.
+            None => !self.quick || case.number.is_multiple_of(QUICK_SHARE + 1),
+        };
+        is_wanted
+            && (self.dtypes.is_empty() || self.dtypes.iter().any(|it| case.inputs().contains(it)))
+            && self.max_terms.is_none_or(|max| case.terms() <= max)
+    }
 }
 
 /// A case with the kernels to run it on, of which there is at least one.
@@ -62,6 +73,8 @@ pub(super) struct Selection {
     pub trials: Vec<Trial>,
     /// The trials from here on need gigabytes each.
     pub first_huge: usize,
+    /// The complex, integer and triangular cases, each with its kernels and the device's own choice.
+    pub structured: Vec<(structured::Case, Vec<String>, String)>,
     /// The kernels to report on.
     pub kernels: Vec<String>,
     /// What is wrong with the device's lists of kernels.
@@ -120,19 +133,30 @@ impl Selection {
             thin_out(&mut trials);
         }
 
+        let mut structured = Vec::new();
+        for case in structured::all() {
+            let mut names = case.kernels(backend)?;
+            let own_choice = names.first().cloned().unwrap_or_default();
+            names.retain(is_wanted);
+            reached.extend(names.iter().cloned());
+            if filter.keeps_structured(&case) && !names.is_empty() {
+                structured.push((case, names, own_choice));
+            }
+        }
+
         let unreached = kernels.iter().filter(|name| !reached.contains(*name));
         failures.extend(unreached.map(|name| failure(name, None, "no case of the suite runs it")));
         for name in reached.into_iter().filter(|name| !listed.contains(name)) {
             failures.push(failure(&name, None, "it is a candidate, but not in the device's list"));
             kernels.push(name);
         }
-        if trials.is_empty() && failures.is_empty() {
+        if trials.is_empty() && structured.is_empty() && failures.is_empty() {
             bail!(InvalidArgument, "these filters leave no case to check on {}", info.name);
         }
         // Running one type at a time keeps few compiled kernels in use at once.
         trials.sort_by_key(|trial| (trial.case.group == cases::HUGE, trial.problem.input as u8));
         let first_huge = trials.partition_point(|trial| trial.case.group != cases::HUGE);
-        Ok(Self { trials, first_huge, kernels, failures })
+        Ok(Self { trials, first_huge, structured, kernels, failures })
     }
 }
 

@@ -42,8 +42,8 @@ fn a_sound_device_passes() {
 
 #[test]
 fn every_format_is_checked_alone_with_each_other_and_as_a_bias() {
-    let cases = super::cases::all(DType::ALL, 0);
-    for (&one, &other) in DType::ALL.iter().flat_map(|a| DType::ALL.iter().map(move |b| (a, b))) {
+    let (cases, floats) = (super::cases::all(DType::ALL, 0), DType::real_floats());
+    for (&one, &other) in floats.iter().flat_map(|a| floats.iter().map(move |b| (a, b))) {
         let of_pair = cases.iter().filter(|case| (case.a.dtype, case.b.dtype) == (one, other));
         assert!(of_pair.clone().count() >= 10, "{one} by {other}");
         let has_every_code = of_pair.clone().any(|case| case.a.values == Values::EveryByte);
@@ -58,7 +58,7 @@ fn every_format_is_checked_alone_with_each_other_and_as_a_bias() {
 
 #[test]
 fn catches_a_missing_term_in_every_format() {
-    for &dtype in DType::ALL {
+    for dtype in DType::real_floats() {
         catches(dtype, "formats", WRONG, |product| {
             let k = product.problem.k();
             compute(&with_k(product, if k > 1 { k - 1 } else { k }))
@@ -79,7 +79,7 @@ fn the_panel_cases_cut_k_and_the_other_axes() {
         if (100..2000).contains(&longest) { Ok(()) } else { compute(&product) }
     };
     // Each pair of formats has one case of either kind.
-    let pairs = DType::ALL.len().pow(2) - Float::ALL.len();
+    let pairs = DType::real_floats().len().pow(2) - Float::ALL.len();
     for sound in [forgets_earlier_parts, skips_cut_rows_or_columns] {
         let report = small(Mock { sound, ..Mock::new("mock") }).case("panels").run().unwrap();
         assert!(report.kernels[0].failed >= pairs, "{report}");
@@ -355,4 +355,19 @@ fn sampled_cases_see_a_fault_in_one_tile() {
     let report = Check::of(Arc::new(mock)).case("many-tiles/0").run().unwrap();
     assert_eq!((report.kernels[0].passed, report.kernels[1].failed), (1, 1), "{report}");
     assert!(report.failures[0].details.contains("2048..=2055]"), "{report}");
+}
+
+/// Unlike the CPU, the mock has only real kernels for whole products, as a GPU has.
+#[test]
+fn complex_and_triangular_products_need_only_plain_kernels() {
+    for group in ["complex", "triangles"] {
+        let report = Check::of(Arc::new(Mock::new("mock"))).case(group).run().unwrap();
+        assert!(report.passed() && report.cases > 250, "{report}");
+        let sound: Behaviour = |product| {
+            let k = product.problem.k();
+            compute(&with_k(product, k / 2))
+        };
+        let report = small(Mock { sound, ..Mock::new("mock") }).case(group).run().unwrap();
+        assert!(2 * report.kernels[0].failed > report.cases, "{report}");
+    }
 }

@@ -2,22 +2,24 @@
 
 use std::fmt::{Debug, Display};
 
+use bytemuck::{NoUninit, Zeroable};
 use half::{bf16, f16};
+use num_complex::{Complex32, Complex64};
 
 use super::DType;
 
 /// A type that can be multiplied. [`DType`] lists them.
 pub trait Element:
-    sealed::Sealed + bytemuck::Pod + Default + PartialEq + Debug + Display + Send + Sync
+    sealed::Sealed + NoUninit + Zeroable + Default + PartialEq + Debug + Display + Send + Sync
 {
     /// This type as a value.
     const DTYPE: DType;
 }
 
-/// A type that the output and the bias of a product of `T`s may have: `T` itself, or `f32` when
-/// `T` has 16 bits. Narrower inputs give `f16`, `bf16` or `f32`.
+/// A type that the output and the bias of a product of `T`s may have: `T` itself, or its
+/// [accumulator](DType::accumulator). 8-bit floats give `f16`, `bf16` or `f32`.
 ///
-/// Generic code whose result has the inputs' type says `T: ResultOf<T>`, since 8-bit types are
+/// Generic code whose result has the inputs' type says `T: ResultOf<T>`, since 8-bit floats are
 /// never results.
 pub trait ResultOf<T: Element>: Element + sealed::ResultOfClass<T::Class> {}
 
@@ -53,10 +55,47 @@ elements! {
     bf16 => Bf16, bf16;
     float8::F8E4M3 => F8E4M3, sealed::Narrow;
     float8::F8E5M2 => F8E5M2, sealed::Narrow;
+    Complex32 => C64, Complex32;
+    Complex64 => C128, Complex64;
+    i8 => I8, i8;
+    i16 => I16, i16;
+    i32 => I32, i32;
+    i64 => I64, i64;
+    u8 => U8, u8;
+    u16 => U16, u16;
+    u32 => U32, u32;
+    u64 => U64, u64;
+    bool => Bool, bool;
+}
+
+/// A value of `alpha` or `beta`: an `f32`, an `f64`, an `i32` or a complex number.
+pub trait Scalar: Element {
+    /// The same value in the widest type.
+    fn widened(self) -> Complex64;
+}
+
+macro_rules! scalars {
+    ($($type:ty: |$value:ident| $parts:expr;)+) => {$(
+        impl Scalar for $type {
+            #[inline]
+            fn widened(self) -> Complex64 {
+                let $value = self;
+                Complex64::new($parts.0.into(), $parts.1.into())
+            }
+        }
+    )+};
+}
+
+scalars! {
+    f32: |value| (value, 0);
+    f64: |value| (value, 0);
+    i32: |value| (value, 0);
+    Complex32: |value| (value.re, value.im);
+    Complex64: |value| (value.re, value.im);
 }
 
 mod sealed {
-    use super::{Element, bf16, f16};
+    use super::{Complex32 as c64, Complex64 as c128, Element, bf16, f16};
 
     pub trait Sealed {
         type Class;
@@ -72,23 +111,37 @@ mod sealed {
     }
 
     macro_rules! classes {
-        ($($class:ty: results [$($result:ty),+], joined [$($joined:ty),+];)+) => {$(
-            $(impl ResultOfClass<$class> for $result {})+
-            classes!(@join $class, [Narrow, f16, bf16, f32, f64], [$($joined),+]);
-        )+};
-        (@join $class:ty, [$($other:ty),+], [$($joined:ty),+]) => {$(
+        ($($class:ident: [$($result:ident)+], $joined:tt;)+) => {
+            $($(impl ResultOfClass<$class> for $result {})+)+
+            classes!(@rows [$($class)+], $($class $joined)+);
+        };
+        (@rows $others:tt, $($class:ident $joined:tt)+) => {
+            $(classes!(@join $class, $others, $joined);)+
+        };
+        (@join $class:ident, [$($other:ident)+], [$($joined:ident)+]) => {$(
             impl Join<$other> for $class {
                 type Output = $joined;
             }
         )+};
     }
 
-    // The columns of `joined` are the classes, in the order of the rows.
+    // Each class has its results, and then its promotion with each class in the order of the rows.
     classes! {
-        Narrow: results [f16, bf16, f32], joined [f32, f16, bf16, f32, f64];
-        f16: results [f16, f32], joined [f16, f16, f32, f32, f64];
-        bf16: results [bf16, f32], joined [bf16, f32, bf16, f32, f64];
-        f32: results [f32], joined [f32, f32, f32, f32, f64];
-        f64: results [f64], joined [f64, f64, f64, f64, f64];
+        Narrow: [f16 bf16 f32], [f32 f16 bf16 f32 f64 c64 c128 f32 f32 f64 f64 f32 f32 f64 f64 f32];
+        f16: [f16 f32], [f16 f16 f32 f32 f64 c64 c128 f16 f32 f64 f64 f16 f32 f64 f64 f16];
+        bf16: [bf16 f32], [bf16 f32 bf16 f32 f64 c64 c128 bf16 f32 f64 f64 bf16 f32 f64 f64 bf16];
+        f32: [f32], [f32 f32 f32 f32 f64 c64 c128 f32 f32 f64 f64 f32 f32 f64 f64 f32];
+        f64: [f64], [f64 f64 f64 f64 f64 c128 c128 f64 f64 f64 f64 f64 f64 f64 f64 f64];
+        c64: [c64], [c64 c64 c64 c64 c128 c64 c128 c64 c64 c128 c128 c64 c64 c128 c128 c64];
+        c128: [c128], [c128 c128 c128 c128 c128 c128 c128 c128 c128 c128 c128 c128 c128 c128 c128 c128];
+        i8: [i8 i32], [f32 f16 bf16 f32 f64 c64 c128 i8 i16 i32 i64 i16 i32 i64 f64 i8];
+        i16: [i16 i32], [f32 f32 f32 f32 f64 c64 c128 i16 i16 i32 i64 i16 i32 i64 f64 i16];
+        i32: [i32], [f64 f64 f64 f64 f64 c128 c128 i32 i32 i32 i64 i32 i32 i64 f64 i32];
+        i64: [i64], [f64 f64 f64 f64 f64 c128 c128 i64 i64 i64 i64 i64 i64 i64 f64 i64];
+        u8: [u8 i32], [f32 f16 bf16 f32 f64 c64 c128 i16 i16 i32 i64 u8 u16 u32 u64 u8];
+        u16: [u16 i32], [f32 f32 f32 f32 f64 c64 c128 i32 i32 i32 i64 u16 u16 u32 u64 u16];
+        u32: [u32], [f64 f64 f64 f64 f64 c128 c128 i64 i64 i64 i64 u32 u32 u32 u64 u32];
+        u64: [u64], [f64 f64 f64 f64 f64 c128 c128 f64 f64 f64 f64 u64 u64 u64 u64 u64];
+        bool: [bool i32], [f32 f16 bf16 f32 f64 c64 c128 i8 i16 i32 i64 u8 u16 u32 u64 bool];
     }
 }

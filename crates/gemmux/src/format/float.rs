@@ -28,6 +28,12 @@ impl Float {
         }
     }
 
+    /// The complex format whose parts have this type's accumulator.
+    #[inline]
+    pub const fn complex(self) -> DType {
+        if matches!(self, Self::F64) { DType::C128 } else { DType::C64 }
+    }
+
     /// The name of its format, which PTX uses too.
     pub const fn name(self) -> &'static str {
         self.dtype().name()

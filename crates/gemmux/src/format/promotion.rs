@@ -1,6 +1,6 @@
 //! The types of a product whose operands differ in format.
 
-use super::{DType, Float};
+use super::{DType, Decoder, Float};
 use crate::error::{Error, error};
 
 /// The types that hold both formats exactly, the narrowest first. `f64` is always among them.
@@ -16,33 +16,49 @@ fn narrowest_common_type(a: DType, b: DType) -> Float {
 
 impl DType {
     /// The type of a product of this format and `other`, as NumPy promotes them: the narrowest that
-    /// holds both exactly. Two formats that are only inputs, such as 8-bit ones, give `f32`.
+    /// holds both exactly, or else `f64` or `c128`. An 8-bit float gives `f32` unless the other
+    /// format is a wider float.
     ///
     /// ```
     /// use gemmux::DType;
     ///
     /// assert_eq!(DType::F32.promoted(DType::Bf16), DType::F32);
     /// assert_eq!(DType::F16.promoted(DType::Bf16), DType::F32);
+    /// assert_eq!(DType::I8.promoted(DType::U8), DType::I16);
+    /// assert_eq!(DType::C64.promoted(DType::I32), DType::C128);
     /// ```
     #[inline]
     #[must_use]
     pub fn promoted(self, other: Self) -> Self {
         let common = narrowest_common_type(self, other);
+        if let (Some(one), Some(other)) = (self.as_integer(), other.as_integer()) {
+            return one.promoted(other).unwrap_or(Self::F64);
+        }
+        if self.is_complex() || other.is_complex() {
+            return common.complex();
+        }
         match self.as_float().or(other.as_float()) {
             Some(_) => common.dtype(),
             None => common.accumulator().dtype(),
         }
     }
 
-    /// The type in which products of this format are summed: `f32`, or `f64` for `f64`.
+    /// The type in which products of this format are summed: `f32` for narrower floats, `i32` for
+    /// narrower integers and `bool`, and otherwise itself.
     #[inline]
     #[must_use]
     pub fn accumulator(self) -> Self {
-        self.decodes_to()[0].accumulator().dtype()
+        match self.decoder() {
+            Decoder::Float(float) => float.accumulator().dtype(),
+            Decoder::Byte(_) => Self::F32,
+            Decoder::Integer(integer) if integer.size() < 4 => Self::I32,
+            Decoder::Integer(_) | Decoder::Complex(_) => self,
+        }
     }
 }
 
-/// The types that kernels see in a legal product.
+/// The types that kernels see in a legal product. For complex numbers they are those of the parts,
+/// and for integers they mean nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Types {
     /// The narrowest type that holds A and B exactly, and from which kernels can write `output`.
@@ -55,7 +71,7 @@ impl Types {
     /// `None` if a value would be narrowed, or if C is wider than the accumulator.
     #[inline(always)]
     pub fn new(a: DType, b: DType, bias: Option<DType>, c: DType) -> Option<Self> {
-        let output = c.as_float()?;
+        let Some(output) = c.as_float() else { return Self::of_complex_or_integers(a, b, bias, c) };
         let input = match a == b && a == c {
             true => output,
             false => input_for(a, b, output)?,
@@ -66,6 +82,19 @@ impl Types {
             None => None,
         };
         Some(Self { input, output, bias })
+    }
+
+    #[inline(never)]
+    fn of_complex_or_integers(a: DType, b: DType, bias: Option<DType>, c: DType) -> Option<Self> {
+        let (promoted, part) = (a.promoted(b), c.decodes_to()[0].accumulator());
+        let is_held = |bias: DType| match (c.as_integer(), bias.as_integer()) {
+            (Some(c), Some(bias)) => c.holds(bias),
+            (None, None) => bias.part().as_float().is_some() && bias.decodes_to().contains(&part),
+            _ => false,
+        };
+        let is_legal = [promoted, promoted.accumulator()].contains(&c) && bias.is_none_or(is_held);
+        let bias = bias.map(|bias| bias.part().as_float().unwrap_or(part));
+        is_legal.then_some(Self { input: part, output: part, bias })
     }
 
     /// Why [`new`](Self::new) gave `None`.
@@ -87,6 +116,9 @@ impl Types {
 /// The narrowest type that holds both formats, needs no wider accumulator than they do, and can be
 /// written as `output`.
 fn input_for(a: DType, b: DType, output: Float) -> Option<Float> {
+    if !a.promoted(b).is_real_float() {
+        return None;
+    }
     let accumulator = narrowest_common_type(a, b).accumulator();
     let mut inputs = common_types(a, b).filter(|input| input.accumulator() == accumulator);
     inputs.find(|&input| output == input || output == accumulator)
@@ -98,9 +130,12 @@ mod tests {
 
     #[test]
     fn promotion_follows_numpy() {
-        use DType::{Bf16, F16, F32, F64};
-        let table = [(F16, F16, F16), (F16, F32, F32), (Bf16, F16, F32), (F64, Bf16, F64)];
-        for (a, b, promoted) in table {
+        use DType::*;
+        let floats = [(F16, F16, F16), (F16, F32, F32), (Bf16, F16, F32), (F64, Bf16, F64)];
+        let integers = [(Bool, Bool, Bool), (Bool, I8, I8), (U32, I8, I64), (U64, I8, F64)];
+        let mixed = [(U8, F16, F16), (I16, F16, F32), (I32, F32, F64), (U16, U8, U16)];
+        let complex = [(C64, F16, C64), (C64, F64, C128), (C64, I16, C64), (C64, C128, C128)];
+        for (a, b, promoted) in [floats, integers, mixed, complex].concat() {
             assert_eq!((a.promoted(b), b.promoted(a)), (promoted, promoted));
         }
     }

@@ -1,6 +1,9 @@
 //! The table of formats. Everything else learns about a format from its row.
 
+use num_complex::Complex64;
+
 use super::Float::{self, Bf16, F16, F32, F64};
+use super::Integer;
 use crate::names::named_variants;
 
 /// One row of the table.
@@ -11,7 +14,8 @@ struct Format {
     safetensors_name: &'static str,
     /// DLPack's `DLDataTypeCode`.
     dlpack_code: u8,
-    /// The types that hold every value exactly, the narrowest first.
+    /// The types that hold every value, or each part of it, the narrowest first. They hold it
+    /// exactly, except that `f64` rounds integers of 64 bits, as in NumPy.
     decodes_to: &'static [Float],
     decoder: Decoder,
 }
@@ -23,6 +27,9 @@ pub(crate) enum Decoder {
     Float(Float),
     /// The element is one byte, so devices decode it with a table of this function's 256 values.
     Byte(fn(u8) -> f32),
+    /// The element is a real and an imaginary part of this type.
+    Complex(Float),
+    Integer(Integer),
 }
 
 macro_rules! formats {
@@ -96,6 +103,94 @@ formats! {
         decodes_to: &[F16, Bf16, F32, F64],
         decoder: Decoder::Byte(|bits| float8::F8E5M2::from_bits(bits).to_f32()),
     }
+    /// Two `f32`s: the real part, and then the imaginary one.
+    C64("c64") {
+        numpy_name: "complex64",
+        safetensors_name: "C64",
+        dlpack_code: 5,
+        decodes_to: &[F32, F64],
+        decoder: Decoder::Complex(F32),
+    }
+    /// Two `f64`s: the real part, and then the imaginary one.
+    C128("c128") {
+        numpy_name: "complex128",
+        safetensors_name: "C128",
+        dlpack_code: 5,
+        decodes_to: &[F64],
+        decoder: Decoder::Complex(F64),
+    }
+    /// A signed integer of 8 bits.
+    I8("i8") {
+        numpy_name: "int8",
+        safetensors_name: "I8",
+        dlpack_code: 0,
+        decodes_to: &[F16, Bf16, F32, F64],
+        decoder: Decoder::Integer(Integer::Signed(1)),
+    }
+    /// A signed integer of 16 bits.
+    I16("i16") {
+        numpy_name: "int16",
+        safetensors_name: "I16",
+        dlpack_code: 0,
+        decodes_to: &[F32, F64],
+        decoder: Decoder::Integer(Integer::Signed(2)),
+    }
+    /// A signed integer of 32 bits.
+    I32("i32") {
+        numpy_name: "int32",
+        safetensors_name: "I32",
+        dlpack_code: 0,
+        decodes_to: &[F64],
+        decoder: Decoder::Integer(Integer::Signed(4)),
+    }
+    /// A signed integer of 64 bits.
+    I64("i64") {
+        numpy_name: "int64",
+        safetensors_name: "I64",
+        dlpack_code: 0,
+        decodes_to: &[F64],
+        decoder: Decoder::Integer(Integer::Signed(8)),
+    }
+    /// An unsigned integer of 8 bits.
+    U8("u8") {
+        numpy_name: "uint8",
+        safetensors_name: "U8",
+        dlpack_code: 1,
+        decodes_to: &[F16, Bf16, F32, F64],
+        decoder: Decoder::Integer(Integer::Unsigned(1)),
+    }
+    /// An unsigned integer of 16 bits.
+    U16("u16") {
+        numpy_name: "uint16",
+        safetensors_name: "U16",
+        dlpack_code: 1,
+        decodes_to: &[F32, F64],
+        decoder: Decoder::Integer(Integer::Unsigned(2)),
+    }
+    /// An unsigned integer of 32 bits.
+    U32("u32") {
+        numpy_name: "uint32",
+        safetensors_name: "U32",
+        dlpack_code: 1,
+        decodes_to: &[F64],
+        decoder: Decoder::Integer(Integer::Unsigned(4)),
+    }
+    /// An unsigned integer of 64 bits.
+    U64("u64") {
+        numpy_name: "uint64",
+        safetensors_name: "U64",
+        dlpack_code: 1,
+        decodes_to: &[F64],
+        decoder: Decoder::Integer(Integer::Unsigned(8)),
+    }
+    /// One byte, which is true unless it is 0. A sum of booleans is their `or`.
+    Bool("bool") {
+        numpy_name: "bool",
+        safetensors_name: "BOOL",
+        dlpack_code: 6,
+        decodes_to: &[F16, Bf16, F32, F64],
+        decoder: Decoder::Integer(Integer::Bool),
+    }
 }
 
 impl DType {
@@ -119,20 +214,22 @@ impl DType {
         self.row().dlpack_code
     }
 
-    /// The value of the element at the start of `bytes`, in the machine's byte order.
+    /// The value of the element at the start of `bytes`, in the machine's byte order. It is the real
+    /// part of a complex number, and the nearest to an integer of over 53 bits.
     ///
     /// # Panics
     /// If `bytes` is shorter than an element.
     #[inline]
     pub fn decode(self, bytes: &[u8]) -> f64 {
         match self.decoder() {
-            Decoder::Float(float) => float.decode(bytes),
+            Decoder::Float(float) | Decoder::Complex(float) => float.decode(bytes),
+            Decoder::Integer(integer) => integer.decode(bytes) as f64,
             Decoder::Byte(value_of) => value_of(bytes[0]).into(),
         }
     }
 
     /// Writes the element nearest to `value` to the start of `bytes`, in the machine's byte order.
-    /// An 8-bit format saturates, and breaks a tie towards the even code.
+    /// An integer or an 8-bit format saturates, and breaks a tie towards the even code.
     ///
     /// # Panics
     /// If `bytes` is shorter than an element.
@@ -140,7 +237,57 @@ impl DType {
         match self.decoder() {
             Decoder::Float(float) => float.encode(value, bytes),
             Decoder::Byte(value_of) => bytes[0] = nearest_code(value_of, value),
+            Decoder::Complex(_) => self.encode_complex(value.into(), bytes),
+            Decoder::Integer(integer) => integer.encode(integer.nearest(value), bytes),
         }
+    }
+
+    /// As [`decode`](Self::decode), with the imaginary part, which is 0 in a real type.
+    #[inline]
+    pub fn decode_complex(self, bytes: &[u8]) -> Complex64 {
+        let part = self.part();
+        let im = if self.is_complex() { part.decode(&bytes[part.size()..]) } else { 0.0 };
+        Complex64::new(part.decode(bytes), im)
+    }
+
+    /// As [`encode`](Self::encode), with the imaginary part, which a real type drops.
+    pub fn encode_complex(self, value: Complex64, bytes: &mut [u8]) {
+        let part = self.part();
+        part.encode(value.re, bytes);
+        if self.is_complex() {
+            part.encode(value.im, &mut bytes[part.size()..]);
+        }
+    }
+
+    /// Whether it is `c64` or `c128`.
+    #[inline]
+    pub const fn is_complex(self) -> bool {
+        matches!(self.decoder(), Decoder::Complex(_))
+    }
+
+    /// Whether it is an integer type or `bool`.
+    #[inline]
+    pub const fn is_integer(self) -> bool {
+        matches!(self.decoder(), Decoder::Integer(_))
+    }
+
+    /// Whether it is a real floating-point format, of any width.
+    #[inline]
+    pub const fn is_real_float(self) -> bool {
+        matches!(self.decoder(), Decoder::Float(_) | Decoder::Byte(_))
+    }
+
+    /// The type of a complex number's parts. Any other type is its own. An element in host memory
+    /// must be aligned to the size of its part.
+    #[inline]
+    #[must_use]
+    pub const fn part(self) -> Self {
+        if let Decoder::Complex(float) = self.decoder() { float.dtype() } else { self }
+    }
+
+    /// The real floating-point formats, which every back end can convert.
+    pub(crate) fn real_floats() -> Vec<Self> {
+        Self::ALL.iter().copied().filter(|dtype| dtype.is_real_float()).collect()
     }
 
     /// The width of one element in bytes.
@@ -149,6 +296,8 @@ impl DType {
         match self.decoder() {
             Decoder::Float(float) => float.size(),
             Decoder::Byte(_) => 1,
+            Decoder::Complex(float) => 2 * float.size(),
+            Decoder::Integer(integer) => integer.size(),
         }
     }
 
@@ -168,13 +317,19 @@ impl DType {
     pub(crate) const fn as_float(self) -> Option<Float> {
         match self.decoder() {
             Decoder::Float(float) => Some(float),
-            Decoder::Byte(_) => None,
+            Decoder::Byte(_) | Decoder::Complex(_) | Decoder::Integer(_) => None,
         }
+    }
+
+    #[inline]
+    pub(crate) const fn as_integer(self) -> Option<Integer> {
+        if let Decoder::Integer(integer) = self.decoder() { Some(integer) } else { None }
     }
 
     /// The formats that a device serves if its kernels compute in these types.
     pub(crate) fn served_by(floats: &[Float]) -> Vec<Self> {
-        let is_served = |dtype: &Self| floats.contains(&dtype.decodes_to()[0]);
+        let is_served =
+            |dtype: &Self| dtype.is_real_float() && floats.contains(&dtype.decodes_to()[0]);
         Self::ALL.iter().copied().filter(is_served).collect()
     }
 }
@@ -212,7 +367,7 @@ mod tests {
 
     #[test]
     fn each_format_is_exact_in_the_types_that_it_decodes_to() {
-        for &dtype in DType::ALL.iter().filter(|dtype| dtype.size() <= 2) {
+        for &dtype in DType::ALL.iter().filter(|&&it| it.size() <= 2 && it != DType::Bool) {
             for bits in 0..=(u16::MAX >> (16 - dtype.bits())) {
                 let value = dtype.decode(&bits.to_le_bytes());
                 let mut again = bits.to_le_bytes();

@@ -1,8 +1,9 @@
 //! From the caller's shapes to a [`Problem`], by the rules of NumPy's `matmul`.
 
 use arrayvec::ArrayVec;
+use num_complex::Complex64;
 
-use super::{Alignment, Batch, BatchAxis, Bias, Epilogue, Matrix, Options, Problem};
+use super::{Alignment, Batch, BatchAxis, Bias, Domain, Epilogue, Matrix, Options, Problem};
 use crate::error::{Result, bail, error};
 use crate::format::{DType, Quantisation, Types, formats_of};
 use crate::tensor::{Layout, MAX_RANK};
@@ -17,6 +18,8 @@ pub(crate) struct Signature<'a> {
     pub alignment: Alignment,
     /// How A and B are stored, if they are quantised.
     pub quantised: [Option<Quantisation>; 2],
+    /// Whether A, B and the bias are conjugated.
+    pub conjugated: [bool; 3],
 }
 
 /// A length and a stride.
@@ -127,7 +130,7 @@ impl Problem {
         let mut b = Promoted::new(b, true, has_cols);
         let c = Promoted::new(c, has_rows, has_cols);
         let bias = bias.map(|(dtype, bias)| (dtype, Promoted::new(bias, has_rows, has_cols)));
-        if options.alpha == 0.0 || a.matrix.cols == 0 {
+        if options.complex_alpha() == Complex64::ZERO || a.matrix.cols == 0 {
             (a.matrix, a.batch_rank) = (Matrix::new((c.matrix.rows, 0), (0, 0)), 0);
             (b.matrix, b.batch_rank) = (Matrix::new((0, 0), (c.matrix.cols, 0)), 0);
             (a_format, b_format, quantised) = (input.dtype(), input.dtype(), [None; 2]);
@@ -145,7 +148,7 @@ impl Problem {
             bias: bias.as_ref().map_or(0, |(_, bias)| bias.batch_stride(from_end)),
         });
         let batch = if c.batch_rank == 0 { Batch::default() } else { Batch::new(axes) };
-        let problem = Self {
+        let mut problem = Self {
             a: a.matrix,
             b: b.matrix,
             c: c.matrix,
@@ -155,7 +158,7 @@ impl Problem {
             input,
             output,
             epilogue: Epilogue {
-                reads_c: options.beta != 0.0,
+                reads_c: options.complex_beta() != Complex64::ZERO,
                 bias: bias.map(|(dtype, bias)| Bias { dtype, matrix: bias.matrix }),
                 activation: options.activation,
             },
@@ -163,7 +166,13 @@ impl Problem {
             alignment: signature.alignment,
             b_is_packed: false,
             quantised,
+            domain: Domain::Real,
+            triangle: None,
         };
+        if c_format != output.dtype() || options.triangle.is_some() || options.imaginary != [0.0; 2]
+        {
+            problem.set_structure(&signature, options)?;
+        }
         if problem.batch.axes().is_empty() {
             return Ok(problem);
         }
@@ -172,7 +181,7 @@ impl Problem {
 
     /// Folds as many batch axes as possible into m and n.
     pub(super) fn folded(self) -> Self {
-        if self.is_empty() {
+        if self.is_empty() || self.triangle.is_some() {
             return self;
         }
         self.with_batch_in_rows().transposed().with_batch_in_rows().transposed()
@@ -215,7 +224,15 @@ mod tests {
         let c = result_layout(a.shape(), b.shape()).unwrap();
         let [a, b, c] = [a, b, &c].map(|layout| (DType::F32, layout));
         Problem::new(
-            Signature { a, b, c, bias: None, alignment: Alignment::FULL, quantised: [None; 2] },
+            Signature {
+                a,
+                b,
+                c,
+                bias: None,
+                alignment: Alignment::FULL,
+                quantised: [None; 2],
+                conjugated: [false; 3],
+            },
             options,
         )
         .unwrap()

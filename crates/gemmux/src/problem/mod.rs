@@ -4,6 +4,7 @@ mod batch;
 mod lower;
 mod options;
 mod space;
+mod structure;
 
 use std::fmt;
 
@@ -12,6 +13,8 @@ pub(crate) use lower::{Signature, result_layout};
 pub(crate) use options::Options;
 pub use options::{Activation, Precision};
 pub(crate) use space::{K_AXIS, M_AXIS, N_AXIS, Role, Space};
+pub use structure::Triangle;
+pub(crate) use structure::{Domain, Rest, Triangular};
 
 use crate::format::{DType, Float, Quantisation};
 
@@ -44,6 +47,11 @@ pub(crate) struct Problem {
     /// How A and B are stored, if they are quantised. Such an operand's format is `input`, which it
     /// is decoded to. Whenever `k` is 0, neither is.
     pub quantised: [Option<Quantisation>; 2],
+    /// Back ends see only real problems, unless they list integers or have other
+    /// [abilities](crate::backend::Abilities).
+    pub domain: Domain,
+    /// Without such abilities, they see only a triangle whose rest is unneeded, and may ignore it.
+    pub triangle: Option<Triangular>,
 }
 
 /// A product of plain activations A and one quantised matrix B, which the whole batch shares. Column
@@ -135,6 +143,8 @@ impl Problem {
             alignment: Alignment::FULL,
             b_is_packed: false,
             quantised: [None; 2],
+            domain: Domain::Real,
+            triangle: None,
         }
     }
 
@@ -156,7 +166,12 @@ impl Problem {
     /// The number of multiplications and additions in the whole batch.
     #[inline]
     pub fn operations(&self) -> f64 {
-        2.0 * (self.batch.len() * self.m() * self.n()) as f64 * self.k() as f64
+        let parts = |format: DType| 1 + usize::from(format.is_complex());
+        let each = match self.domain {
+            Domain::Complex { .. } => 2 * parts(self.a_format) * parts(self.b_format),
+            _ => 2,
+        };
+        each as f64 * (self.batch.len() * self.m() * self.n()) as f64 * self.k() as f64
     }
 
     /// Whether an operand is stored in a type that every kernel for `input` reads. For A and B that
@@ -210,6 +225,8 @@ impl Problem {
             a_format: self.b_format,
             b_format: self.a_format,
             quantised: [self.quantised[1], self.quantised[0]],
+            domain: self.domain.with_operands_swapped(),
+            triangle: self.triangle.map(Triangular::transposed),
             epilogue,
             alignment: Alignment { a: self.alignment.b, b: self.alignment.a, ..self.alignment },
             ..*self

@@ -2,6 +2,9 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
+use num_complex::Complex64;
+
+use super::Triangle;
 use crate::format::DType;
 use crate::names::named_variants;
 
@@ -62,19 +65,44 @@ impl Activation {
 pub(crate) struct Options {
     pub alpha: f64,
     pub beta: f64,
+    /// The imaginary parts of `alpha` and `beta`.
+    pub imaginary: [f64; 2],
+    pub triangle: Option<Triangle>,
+    /// Whether the triangle's diagonal is real.
+    pub is_hermitian: bool,
     pub activation: Option<Activation>,
     pub precision: Precision,
 }
 
 impl Options {
-    pub const PLAIN: Self =
-        Self { alpha: 1.0, beta: 0.0, activation: None, precision: Precision::Accurate };
+    pub const PLAIN: Self = Self {
+        alpha: 1.0,
+        beta: 0.0,
+        imaginary: [0.0; 2],
+        triangle: None,
+        is_hermitian: false,
+        activation: None,
+        precision: Precision::Accurate,
+    };
+
+    #[inline]
+    pub fn complex_alpha(&self) -> Complex64 {
+        Complex64::new(self.alpha, self.imaginary[0])
+    }
+
+    #[inline]
+    pub fn complex_beta(&self) -> Complex64 {
+        Complex64::new(self.beta, self.imaginary[1])
+    }
 
     /// Rounds the scalars to the accumulator of a product into `output`, so that 0 means what
     /// kernels see.
     #[inline]
     pub fn rounded_for(mut self, output: DType) -> Self {
-        if output.accumulator() == DType::F32 {
+        if output == DType::C64 {
+            self.imaginary = self.imaginary.map(|part| f64::from(part as f32));
+        }
+        if matches!(output.accumulator(), DType::F32 | DType::C64) {
             self.alpha = f64::from(self.alpha as f32);
             self.beta = f64::from(self.beta as f32);
         }

@@ -2,8 +2,8 @@
 
 use std::array;
 
-use super::{Batch, BatchAxis, Bias, Matrix, Offsets, Problem};
-use crate::format::DType;
+use super::{Batch, BatchAxis, Bias, Domain, Matrix, Offsets, Problem, Triangular};
+use crate::format::{DType, Float};
 use crate::tensor::{AXES, Region, Sizes, Strides, compact_strides};
 
 /// The first three axes of a [`Space`] are k, n and m. The batch axes follow, in the order of their
@@ -88,8 +88,14 @@ impl Space {
         Offsets { a, b, c, bias }
     }
 
-    /// The product of these sizes and strides, with the types and options of `like`.
+    /// The product of these sizes and strides, with the types and options of `like`. It has no
+    /// triangle, because a part of a triangle is none.
     pub fn problem(&self, like: &Problem) -> Problem {
+        self.triangular_problem(like, None)
+    }
+
+    /// As [`problem`](Self::problem), with this triangle.
+    pub fn triangular_problem(&self, like: &Problem, triangle: Option<Triangular>) -> Problem {
         let [mut a, mut b, c, mut bias] = self.strides;
         let Problem { mut a_format, mut b_format, mut quantised, .. } = *like;
         if self.lens[K_AXIS] == 0 {
@@ -112,6 +118,7 @@ impl Space {
             a_format,
             b_format,
             quantised,
+            triangle,
             ..*like
         };
         problem.epilogue.bias =
@@ -123,12 +130,24 @@ impl Space {
 impl Problem {
     /// The type of an operand, if the product touches it.
     pub fn dtype(&self, role: Role) -> Option<DType> {
-        match role {
-            Role::A => (self.k() > 0).then_some(self.a_format),
-            Role::B => (self.k() > 0).then_some(self.b_format),
-            Role::C => Some(self.output.dtype()),
-            Role::Bias => self.epilogue.bias.map(|bias| bias.dtype.dtype()),
+        let bias = self.epilogue.bias.map(|bias| bias.dtype);
+        match (role, self.domain) {
+            (Role::A, _) => (self.k() > 0).then_some(self.a_format),
+            (Role::B, _) => (self.k() > 0).then_some(self.b_format),
+            (Role::C, Domain::Integer { output, .. }) => Some(output),
+            (Role::C, Domain::Complex { .. }) => Some(self.output.complex()),
+            (Role::C, _) => Some(self.output.dtype()),
+            (Role::Bias, Domain::Integer { bias, .. }) => bias,
+            (Role::Bias, Domain::Complex { has_complex_bias: true, .. }) => {
+                bias.map(Float::complex)
+            }
+            (Role::Bias, _) => bias.map(Float::dtype),
         }
+    }
+
+    /// The bytes of a sum that waits for the rest of `k`.
+    pub fn accumulator_bytes(&self) -> usize {
+        self.dtype(Role::C).map_or(0, |output| output.accumulator().size())
     }
 
     /// The bytes of an operand's element, or 0 if the product doesn't touch it. It is 0 for a

@@ -17,17 +17,17 @@ use crate::problem::{K_AXIS, M_AXIS, N_AXIS, Problem, Role};
 use crate::tensor::{AXES, Region, Sizes, compact_strides, finest_first, reserved_words};
 
 /// Panels in host memory should still be in the last-level cache when the kernel reads them.
-const HOST_WORKSPACE_BYTES: usize = 8 << 20;
+pub(super) const HOST_WORKSPACE_BYTES: usize = 8 << 20;
 /// A GPU needs tiles of thousands of rows and columns to fill its multiprocessors.
 const DEVICE_WORKSPACE_BYTES: usize = 256 << 20;
 /// A device that is short of memory gets smaller panels, down to this size.
-const MIN_WORKSPACE_BYTES: usize = 256 << 10;
+pub(super) const MIN_WORKSPACE_BYTES: usize = 256 << 10;
 
 /// Kernels lose their reuse on a shorter m or n, so k is cut before these go below it.
-const MIN_SIDE: usize = 256;
+pub(super) const MIN_SIDE: usize = 256;
 
 /// Each part of the workspace starts on a cache line of any device.
-const PART_ALIGNMENT: usize = 256;
+pub(super) const PART_ALIGNMENT: usize = 256;
 
 /// How a product is cut and converted for one device.
 pub(super) struct ConversionPlan {
@@ -85,14 +85,8 @@ impl ConversionPlan {
     }
 
     pub fn candidates(&self, device: &dyn Backend) -> Vec<Candidate> {
-        // A conversion is priced as a product that only scales a C of the panels' size, because the
-        // two move about as many bytes.
         let panel_bytes: usize = self.copies.panel_bytes(self.tiles.lens).iter().sum();
-        let side = (panel_bytes / size_of::<f32>()).isqrt().max(1);
-        let mut scaling = Problem::plain(self.decoded.input, [side, side, 0]);
-        (scaling.output, scaling.epilogue.reads_c) = (scaling.input.accumulator(), true);
-        scaling.precision = self.decoded.precision;
-        let converting = device.candidates(&scaling).first().map_or(0.0, |pass| pass.seconds);
+        let converting = pass_seconds(device, &self.decoded, panel_bytes);
 
         let tile = Passes::first_problem(&self.decoded, self.copies, self.tiles);
         let mut candidates = device.candidates(&tile);
@@ -131,6 +125,16 @@ impl ConversionPlan {
         let indices = Region::whole(reordered(self.tiles.counts())).pieces([1; AXES]);
         indices.map(move |index| self.tiles.get(&reordered(index.starts)))
     }
+}
+
+/// The time of a pass that writes this many bytes for `problem`. It is priced as a product that only
+/// scales a C of that size, because the two move about as many bytes.
+pub(super) fn pass_seconds(device: &dyn Backend, problem: &Problem, bytes: usize) -> f64 {
+    let side = (bytes / size_of::<f32>()).isqrt().max(1);
+    let mut scaling = Problem::plain(problem.input, [side, side, 0]);
+    (scaling.output, scaling.epilogue.reads_c) = (scaling.input.accumulator(), true);
+    scaling.precision = problem.precision;
+    device.candidates(&scaling).first().map_or(0.0, |pass| pass.seconds)
 }
 
 /// The largest tile whose panels and sums fit the budget.
@@ -315,7 +319,7 @@ impl Kernel for ConvertingKernel {
 }
 
 /// Calls `work` with the address of `bytes` that the device can reach, with unspecified contents.
-fn with_workspace(
+pub(super) fn with_workspace(
     device: &dyn Backend,
     bytes: usize,
     work: &dyn Fn(Address<'_>) -> Result<()>,

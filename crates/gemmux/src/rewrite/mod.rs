@@ -1,29 +1,36 @@
 //! Rewrites turn a problem that a device's kernels can't run into simpler ones that they can.
 //!
 //! They are the same for every device, and use only its plain products and its
-//! [`convert`](Backend::convert) pass. The functions here stand in for a device's methods of
-//! the same names, and accept any problem.
+//! [`convert`](Backend::convert) and [`combine`](Backend::combine) passes. The functions here stand
+//! in for a device's methods of the same names, and accept any problem.
 //!
+//! - [`triangle`] mirrors a symmetric product's triangle, and makes a Hermitian diagonal real.
+//! - [`induced`] runs a complex product, or one triangle, as a real product between combinations.
 //! - [`panels`] cuts a product into equal tiles, so that copies of its operands fit a budget.
 //! - [`passes`] computes each tile, and adds up the parts where k is cut.
 //! - [`decode`] uses both to convert the operands whose formats the kernels don't read.
 
+mod combine;
 mod decode;
+mod induced;
 mod panels;
 mod passes;
 #[cfg(test)]
 mod tests;
+pub(crate) mod triangle;
 
 use std::sync::Arc;
 
+pub(crate) use combine::Combined;
 use decode::ConversionPlan;
+use induced::InducedPlan;
 pub(crate) use panels::{Copies, Tiles, even_len};
 pub(crate) use passes::Passes;
 
 use crate::backend::{Backend, Candidate, Kernel, Operands};
 use crate::error::Result;
 use crate::host::float::in_default_mode;
-use crate::problem::{Problem, Role};
+use crate::problem::{Domain, Problem, Rest, Role, Triangular};
 
 /// Whether the device's kernels run the problem as it is.
 #[inline(always)]
@@ -32,13 +39,40 @@ fn is_readable(device: &dyn Backend, problem: &Problem) -> bool {
     is_readable(Role::A) && is_readable(Role::B) && is_readable(Role::Bias)
 }
 
-/// The kernels that can run `problem`, the best first. Their times and workspaces include those of
-/// any conversion.
-pub(crate) fn candidates(device: &dyn Backend, problem: &Problem) -> Vec<Candidate> {
-    if is_readable(device, problem) {
-        return device.candidates(problem);
+/// The first rewrite that a problem needs. Each leaves problems that need only later ones.
+enum Rewrite {
+    Triangle,
+    Induced,
+    Decode,
+    None,
+}
+
+impl Rewrite {
+    fn of(device: &dyn Backend, problem: &Problem) -> Self {
+        match (problem.domain, problem.triangle) {
+            (Domain::Integer { .. } | Domain::Interleaved { .. }, _) => Self::None,
+            (_, Some(it)) if it != it.before_completion() => Self::Triangle,
+            (Domain::Complex { .. }, _) => Self::Induced,
+            (Domain::Real, Some(Triangular { rest: Rest::Kept, .. })) => {
+                let is_direct = device.abilities().keeps_triangles && is_readable(device, problem);
+                if is_direct { Self::None } else { Self::Induced }
+            }
+            (Domain::Real, _) if is_readable(device, problem) => Self::None,
+            (Domain::Real, _) => Self::Decode,
+        }
     }
-    ConversionPlan::new(device, problem).map_or_else(|_| Vec::new(), |it| it.candidates(device))
+}
+
+/// The kernels that can run `problem`, the best first. Their times and workspaces include those of
+/// any other passes.
+pub(crate) fn candidates(device: &dyn Backend, problem: &Problem) -> Vec<Candidate> {
+    match Rewrite::of(device, problem) {
+        Rewrite::Triangle => candidates(device, &triangle::inner(device, problem)),
+        Rewrite::Induced => InducedPlan::new(device, problem).candidates(device),
+        Rewrite::Decode => ConversionPlan::new(device, problem)
+            .map_or_else(|_| Vec::new(), |it| it.candidates(device)),
+        Rewrite::None => device.candidates(problem),
+    }
 }
 
 /// As [`Backend::prepare`].
@@ -47,10 +81,14 @@ pub(crate) fn prepare(
     problem: &Problem,
     kernel: Option<&str>,
 ) -> Result<Arc<dyn Kernel>> {
-    if is_readable(&**device, problem) {
-        return device.prepare(problem, kernel);
-    }
-    Ok(Arc::new(ConversionPlan::new(&**device, problem)?.prepare(device, kernel)?))
+    Ok(match Rewrite::of(&**device, problem) {
+        Rewrite::Triangle => triangle::prepare(device, problem, kernel)?,
+        Rewrite::Induced => induced::prepare(device, problem, kernel)?,
+        Rewrite::Decode => {
+            Arc::new(ConversionPlan::new(&**device, problem)?.prepare(device, kernel)?)
+        }
+        Rewrite::None => device.prepare(problem, kernel)?,
+    })
 }
 
 /// As [`Backend::multiply`].
@@ -65,27 +103,33 @@ pub(crate) unsafe fn multiply(
 ) -> Result<()> {
     // SAFETY: the caller's contract.
     unsafe {
-        if is_readable(&**device, problem) {
+        if problem.is_real_and_whole() && is_readable(&**device, problem) {
             return device.multiply(problem, operands);
         }
-        multiply_decoded(device, problem, operands)
+        multiply_rewritten(device, problem, operands)
     }
 }
 
-/// Prepares and runs a product that needs conversions. This is out of line, so that a tiny plain
+/// Runs a product that may need a rewrite. This is out of line, so that a tiny plain
 /// product doesn't pay for its stack frame.
 ///
 /// # Safety
 /// As for [`Kernel::run`].
 #[inline(never)]
-unsafe fn multiply_decoded(
+unsafe fn multiply_rewritten(
     device: &Arc<dyn Backend>,
     problem: &Problem,
     operands: &Operands<'_>,
 ) -> Result<()> {
-    let kernel = in_default_mode(|| prepare(device, problem, None))?;
     // SAFETY: the caller's contract.
-    unsafe { kernel.run(operands) }
+    unsafe {
+        match Rewrite::of(&**device, problem) {
+            Rewrite::Triangle => triangle::multiply(device, problem, operands),
+            Rewrite::Induced => induced::multiply(device, problem, operands),
+            Rewrite::Decode => in_default_mode(|| prepare(device, problem, None))?.run(operands),
+            Rewrite::None => device.multiply(problem, operands),
+        }
+    }
 }
 
 /// As [`prepare`] with the device's own choice of kernels, within `budget` bytes of workspace.
@@ -95,5 +139,17 @@ pub(crate) fn prepare_within(
     device: &Arc<dyn Backend>,
     problem: &Problem,
 ) -> Result<Arc<dyn Kernel>> {
-    Ok(Arc::new(ConversionPlan::within(budget, &**device, problem)?.prepare(device, None)?))
+    Ok(match Rewrite::of(&**device, problem) {
+        Rewrite::Triangle => {
+            let inner = prepare_within(budget, device, &triangle::inner(&**device, problem))?;
+            triangle::around(inner, device, problem)
+        }
+        Rewrite::Induced => {
+            Arc::new(InducedPlan::within(budget, &**device, problem).prepare(device, None)?)
+        }
+        Rewrite::Decode => {
+            Arc::new(ConversionPlan::within(budget, &**device, problem)?.prepare(device, None)?)
+        }
+        Rewrite::None => device.prepare(problem, None)?,
+    })
 }

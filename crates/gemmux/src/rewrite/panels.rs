@@ -28,7 +28,7 @@ impl Copies {
             space: Space::of(problem),
             element_bytes: Role::ALL.map(bytes),
             reads_c: problem.epilogue.reads_c,
-            accumulator_bytes: problem.input.accumulator().size(),
+            accumulator_bytes: problem.accumulator_bytes(),
             is_cuttable: problem.cuttable_axes(),
         }
     }

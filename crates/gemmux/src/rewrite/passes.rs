@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Copies, Tiles};
 use crate::backend::{Address, Kernel, Operands};
 use crate::error::Result;
-use crate::problem::{Alignment, Bias, Epilogue, K_AXIS, Problem, Role};
+use crate::problem::{Alignment, Bias, Domain, Epilogue, K_AXIS, Problem, Role};
 use crate::tensor::{AXES, Region, Sizes, Strides, compact_strides};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -115,6 +115,7 @@ impl Passes {
         sums: Address<'_>,
     ) -> Result<()> {
         let computed = self.tiles.computed(tile);
+        let (in_sums, [alpha, beta]) = (Operands { c: sums, ..*operands }, operands.scalars());
         for &pass in self.for_tile(tile) {
             let region = self.region(pass, tile);
             let skipped_bytes = |strides: &Strides, element_bytes: usize| {
@@ -122,18 +123,19 @@ impl Passes {
             };
             let operands = match pass {
                 Pass::Whole => *operands,
-                Pass::FirstSum => Operands { c: sums, alpha: 1.0, beta: 0.0, ..*operands },
-                Pass::NextSum => Operands { c: sums, alpha: 1.0, beta: 1.0, ..*operands },
-                Pass::Scale => Operands { c: sums, alpha: 0.0, beta: operands.alpha, ..*operands },
+                Pass::FirstSum => in_sums.scaled(1.0, 0.0),
+                Pass::NextSum => in_sums.scaled(1.0, 1.0),
+                Pass::Scale => in_sums.scaled(0.0, alpha),
                 Pass::Finish => {
-                    let (output, strides) = (self.problem.output, self.copies.space.strides);
-                    let in_c = skipped_bytes(&strides[Role::C as usize], output.size());
+                    let (problem, strides) = (&self.problem, self.copies.space.strides);
+                    let in_c =
+                        skipped_bytes(&strides[Role::C as usize], problem.element_bytes(Role::C));
                     let in_sums = skipped_bytes(
                         &strides_of_sums(&computed.lens),
-                        output.accumulator().size(),
+                        problem.accumulator_bytes(),
                     );
                     let (c, bias) = (operands.c.moved_by(in_c), sums.moved_by(in_sums));
-                    Operands { c, bias, alpha: 0.0, ..*operands }
+                    Operands { c, bias, ..operands.scaled(0.0, beta) }
                 }
             };
             let kernel = self.find(pass, region.lens).expect("every kind of tile was prepared");
@@ -157,6 +159,9 @@ impl Passes {
             Pass::Finish => {
                 space.strides[Role::Bias as usize] = sums;
                 like.epilogue.bias = Some(Bias { dtype: accumulator, matrix: like.c });
+                if let Domain::Complex { conjugated, has_complex_bias, .. } = &mut like.domain {
+                    (conjugated[2], *has_complex_bias) = (false, true);
+                }
             }
             Pass::FirstSum | Pass::NextSum | Pass::Scale => {
                 space.strides[Role::C as usize] = sums;

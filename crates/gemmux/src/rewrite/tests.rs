@@ -29,7 +29,7 @@ fn any_budget_gives_the_whole_product_and_is_kept() {
     let mut random = fastrand::Rng::with_seed(17);
     let (mut cut_k, mut cut_c) = (0, 0);
     for _ in 0..300 {
-        let [a_type, b_type] = [(); 2].map(|()| *random.choice(DType::ALL).unwrap());
+        let [a_type, b_type] = [(); 2].map(|()| *random.choice(&DType::real_floats()).unwrap());
         let [batch, m, n, k] = [4, 40, 40, 60].map(|most| random.usize(1..=most));
         let b_shape = if random.bool() { vec![n, k] } else { vec![2, 1, n, k] };
         let a = integers(a_type, &[batch, m, k + 3], &mut random);

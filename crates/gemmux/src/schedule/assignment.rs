@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::rates::Rates;
 use super::tiling::{Budget, TileCosts, Tiling};
 use crate::backend::{Backend, Candidate, Link, Memory};
-use crate::problem::{Problem, Role, Space};
+use crate::problem::{Problem, Rest, Role, Space, Triangular};
 use crate::rewrite::Copies;
 use crate::tensor::{Region, Sizes};
 
@@ -68,7 +68,12 @@ impl Assignment {
 
     pub fn whole_on_device(&self) -> Problem {
         match self.copied.contains(&true) {
-            true => self.on_device(Space::of(&self.problem).lens),
+            true => {
+                // The device that holds C completes the triangle.
+                let mirrored = self.problem.triangle.filter(|it| it.rest == Rest::Mirrored);
+                let space = Space::of(&self.problem).compacted(self.copied);
+                space.triangular_problem(&self.problem, mirrored.map(Triangular::before_completion))
+            }
             false => self.problem.clone(),
         }
     }
@@ -97,7 +102,7 @@ impl Assignment {
 
     /// The predicted time, which assumes that the device is started and has compiled its kernels.
     pub fn estimate(&self, rates: &Rates) -> Option<Estimate> {
-        if !self.device.info().dtypes.contains(&self.problem.input.dtype()) {
+        if !self.device.info().dtypes.contains(&self.problem.required_dtype()) {
             return None;
         }
         let link = |memory: &dyn Memory| rates.link(&*self.device, memory);

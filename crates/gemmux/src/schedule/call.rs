@@ -7,8 +7,8 @@ use once_cell::race::OnceBox;
 use super::{DeviceSet, Request, Target};
 use crate::backend::{Address, Backend, Operands, registry};
 use crate::error::{Result, bail};
-use crate::format::{DType, Float, Quantisation};
-use crate::problem::{Alignment, Options, Problem, Signature};
+use crate::format::{DType, Quantisation};
+use crate::problem::{Alignment, Domain, Options, Problem, Signature};
 use crate::tensor::{Footprint, Layout};
 
 /// A view without its type. Every element that the layout reaches from `origin` is valid for `'a`.
@@ -26,13 +26,23 @@ pub struct Array<'a> {
     /// How the array is stored if it is quantised. It then has a home, and `dtype` is what its
     /// values decode to.
     pub(crate) quantisation: Option<Quantisation>,
+    /// Whether each element stands for its complex conjugate. It is never set for a real type.
+    pub(crate) is_conjugated: bool,
 }
 
 impl<'a> Array<'a> {
     /// A plain array with no home.
     #[inline]
     pub(crate) fn at(origin: Address<'a>, dtype: DType, layout: Layout) -> Self {
-        Self { origin, dtype, layout, home: None, is_packed: false, quantisation: None }
+        Self {
+            origin,
+            dtype,
+            layout,
+            home: None,
+            is_packed: false,
+            quantisation: None,
+            is_conjugated: false,
+        }
     }
 
     #[inline]
@@ -83,6 +93,11 @@ impl<'a> Array<'a> {
     }
 
     #[inline]
+    pub(crate) fn conjugated(self) -> Self {
+        Self { is_conjugated: self.is_conjugated != self.dtype.is_complex(), ..self }
+    }
+
+    #[inline]
     pub(crate) fn is_in_host_memory(&self) -> bool {
         matches!(self.origin, Address::Host(_))
     }
@@ -124,10 +139,25 @@ impl<'a> Call<'a> {
             bias: self.bias.map(|bias| (bias.dtype, &bias.layout)),
             alignment: self.alignment(),
             quantised: [self.a.quantisation, self.b.quantisation],
+            conjugated: [
+                self.a.is_conjugated,
+                self.b.is_conjugated,
+                self.bias.is_some_and(|it| it.is_conjugated),
+            ],
         };
         let mut problem = Problem::new(signature, &self.options);
         if let Ok(problem) = &mut problem {
             problem.b_is_packed = self.b.is_packed && self.b.quantisation.is_none();
+            if problem.b_is_packed && (problem.domain != Domain::Real || problem.triangle.is_some())
+            {
+                bail!(
+                    Unsupported,
+                    "a packed B gives only whole results of real floats: pass it unpacked"
+                );
+            }
+            if self.a.origin.is(self.b.origin) {
+                problem.triangle = problem.triangle_if_aliased(self.options.complex_alpha());
+            }
         }
         problem
     }
@@ -138,7 +168,7 @@ impl<'a> Call<'a> {
     pub fn destination(
         &self,
         named: Option<&'a Target>,
-        input: Float,
+        dtype: DType,
     ) -> Result<(Option<&'a Arc<dyn Backend>>, &'a Target)> {
         static AUTO: OnceBox<Target> = OnceBox::new();
         let Some((operand, home)) = common_home(self.arrays())? else {
@@ -146,7 +176,7 @@ impl<'a> Call<'a> {
                 Some(target) => target,
                 None => Target::from_environment()?,
             };
-            if let Err(cause) = check_support(target.members.named(), input.dtype()) {
+            if let Err(cause) = check_support(target.members.named(), dtype) {
                 return if target.falls_back_to_cpu { Ok((None, the_cpu()?)) } else { Err(cause) };
             }
             return Ok((None, target));
@@ -162,7 +192,7 @@ impl<'a> Call<'a> {
                 distinguished(target.members.name(), home)
             );
         }
-        check_support(std::slice::from_ref(home), input.dtype())?;
+        check_support(std::slice::from_ref(home), dtype)?;
         Ok((Some(home), target))
     }
 
@@ -193,14 +223,17 @@ impl<'a> Call<'a> {
 
     #[inline]
     pub fn operands(&self, problem: &Problem) -> Operands<'a> {
+        let Options { alpha, beta, imaginary, .. } = self.options;
+        // An empty sum adds nothing, even when it is scaled by Inf.
+        let (alpha, of_alpha) = if problem.k() == 0 { (0.0, 0.0) } else { (alpha, imaginary[0]) };
         Operands {
             a: self.a.origin,
             b: self.b.origin,
             c: self.c.origin,
             bias: self.bias.map_or(Address::NULL, |bias| bias.origin),
-            // An empty sum adds nothing, even when it is scaled by Inf.
-            alpha: if problem.k() == 0 { 0.0 } else { self.options.alpha },
-            beta: self.options.beta,
+            alpha,
+            beta,
+            imaginary: [of_alpha, imaginary[1]],
         }
     }
 }

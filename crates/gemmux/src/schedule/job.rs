@@ -20,7 +20,7 @@ pub(crate) fn run_once(call: &Call<'_>, target: Option<&Target>) -> Result<()> {
     // The problem is borrowed, because moving it would take as long as a tiny product.
     let problem = call.problem();
     let problem = problem.as_ref().map_err(Error::clone)?;
-    let (home, target) = call.destination(target, problem.input)?;
+    let (home, target) = call.destination(target, problem.required_dtype())?;
     if problem.is_empty() {
         return Ok(());
     }
@@ -53,13 +53,15 @@ pub(crate) struct Job {
     cpu_kernel: Option<Arc<dyn Kernel>>,
     /// The device to report for an empty product, which has no `work`.
     nominal: DeviceSet,
+    /// Whether A and B started at the same address, if a call that differs in that needs other work.
+    aliasing: Option<bool>,
     work: LeakedInChild<Option<Work>>,
 }
 
 impl Job {
     pub fn new(call: &Call<'_>, target: Option<&Target>, kernel: Option<&str>) -> Result<Self> {
         let problem = call.problem()?;
-        let (home, target) = call.destination(target, problem.input)?;
+        let (home, target) = call.destination(target, problem.required_dtype())?;
         let nominal = match (home, &target.members) {
             (Some(home), _) => DeviceSet::One(Arc::clone(home)),
             (None, DeviceSet::Auto) => DeviceSet::One(Arc::clone(target.machine.cpu()?)),
@@ -74,7 +76,14 @@ impl Job {
         };
         let only_part = work.as_ref().and_then(Work::only_part);
         let cpu_kernel = only_part.filter(is_on_cpu).and_then(CompiledShare::only_kernel).cloned();
-        Ok(Self { problem, cpu_kernel, nominal, work: LeakedInChild::new(work) })
+        let is_aliased = call.a.origin.is(call.b.origin);
+        let when_aliased = problem.triangle_if_aliased(call.options.complex_alpha());
+        let is_always_right = cpu_kernel.is_some()
+            && kernel.is_none()
+            && cpu.is_some_and(|cpu| rewrite::triangle::needs_no_mirror(&**cpu, &problem));
+        let may_differ = when_aliased.is_some() && (is_aliased || when_aliased != problem.triangle);
+        let aliasing = (may_differ && !is_always_right).then_some(is_aliased);
+        Ok(Self { problem, cpu_kernel, nominal, aliasing, work: LeakedInChild::new(work) })
     }
 
     fn work(&self) -> Option<&Work> {
@@ -122,17 +131,26 @@ impl Job {
     pub fn run(&self, call: &Call<'_>) -> Result<()> {
         match &self.cpu_kernel {
             // SAFETY: the problem describes these operands, which are in the device's memory.
-            Some(kernel) if call.alignment() == self.problem.alignment => unsafe {
+            Some(kernel) if self.suits(call) => unsafe {
                 kernel.run(&call.operands(&self.problem))
             },
             _ => self.run_in_steps(call),
         }
     }
 
-    /// The problem and the CPU's kernel, if the job needs nothing but to run that kernel.
+    /// Whether the call's addresses give the problem that the job was made for.
+    #[inline(always)]
+    fn suits(&self, call: &Call<'_>) -> bool {
+        let is_aliased = || call.a.origin.is(call.b.origin);
+        call.alignment() == self.problem.alignment
+            && self.aliasing.is_none_or(|it| it == is_aliased())
+    }
+
+    /// The problem and the CPU's kernel, if the job needs nothing but to run that kernel, at any
+    /// addresses.
     #[inline]
     pub fn on_cpu(&self) -> Option<(&Problem, &dyn Kernel)> {
-        Some((&self.problem, self.cpu_kernel.as_deref()?))
+        Some((&self.problem, self.cpu_kernel.as_deref().filter(|_| self.aliasing.is_none())?))
     }
 
     /// Runs a call that can't take the CPU's fast path.
@@ -140,10 +158,10 @@ impl Job {
     fn run_in_steps(&self, call: &Call<'_>) -> Result<()> {
         let Some(work) = self.work() else { return Ok(()) };
         let operands = call.operands(&self.problem);
-        if call.alignment() != self.problem.alignment {
-            // Another slice of a device's tensor can need another kernel.
-            let problem = Problem { alignment: call.alignment(), ..self.problem.clone() };
-            let request = Request { problem, kernel: None, ..work.request.clone() };
+        if !self.suits(call) {
+            // Another slice of a device's tensor can need another kernel, and so can a symmetry.
+            let request =
+                Request { problem: call.problem()?, kernel: None, ..work.request.clone() };
             // SAFETY: the problem describes these operands.
             return unsafe { run_request(request, &operands) };
         }

@@ -22,6 +22,7 @@ mod target;
 pub(crate) mod tests;
 mod tiling;
 mod transfer;
+mod triangular;
 mod work;
 
 pub(crate) use call::{Array, Call, check_support, common_home};

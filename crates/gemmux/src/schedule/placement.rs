@@ -232,7 +232,7 @@ impl Request {
         let has_failed = |device| self.failed.iter().any(|other| Arc::ptr_eq(other, device));
         let (cpu, mut gpus) = (machine.cpu().ok(), machine.gpus(takes_integrated_gpus));
         gpus.retain(|gpu| {
-            gpu.info().dtypes.contains(&self.problem.input.dtype()) && !has_failed(gpu)
+            gpu.info().dtypes.contains(&self.problem.required_dtype()) && !has_failed(gpu)
         });
         let singles = cpu.iter().chain(&gpus).map(|device| self.alone(device));
         let mut options: Vec<_> = singles.filter(Placement::is_possible).collect();

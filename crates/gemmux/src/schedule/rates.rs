@@ -84,8 +84,11 @@ impl Rates {
     /// The kernel that tuning found for products like this, which may not suit this very one.
     #[inline]
     pub(super) fn tuned_kernel(&self, device: &dyn Backend, problem: &Problem) -> Option<String> {
-        // The profile has no classes for quantised weights.
-        if problem.is_quantised() || problem.operations() < super::profile::MIN_TUNED_OPERATIONS {
+        // The profile has classes only for whole products of real floats.
+        if !problem.is_real_and_whole()
+            || problem.is_quantised()
+            || problem.operations() < super::profile::MIN_TUNED_OPERATIONS
+        {
             return None;
         }
         in_default_mode(|| self.profile(device).find(problem)?.kernel.clone())

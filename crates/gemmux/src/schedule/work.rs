@@ -6,7 +6,7 @@ use super::part::{CompiledShare, Reserved};
 use super::profile::MIN_TUNED_OPERATIONS;
 use super::rates::Rates;
 use super::stream::Unfinished;
-use super::{Placement, Reason, Request, Target};
+use super::{Placement, Reason, Request, Target, triangular};
 use crate::backend::{Backend, Operands, registry};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::host::float::in_default_mode;
@@ -113,12 +113,26 @@ impl Work {
     }
 
     pub fn only_part(&self) -> Option<&CompiledShare> {
-        if let [only] = &self.parts[..] { Some(only) } else { None }
+        let [only] = &self.parts[..] else { return None };
+        (only.assignment.problem.triangle == self.request.problem.triangle).then_some(only)
     }
 
     /// # Safety
     /// The operands must be those of the request's problem, and where it says.
     pub unsafe fn run(&self, operands: &Operands<'_>) -> Result<()> {
+        let is_in_place = self.only_part().and_then(CompiledShare::only_kernel).is_some();
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.request.problem.triangle.filter(|_| !is_in_place) {
+                None => self.run_parts(operands),
+                Some(_) => triangular::run(&self.request, operands, || self.run_parts(operands)),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_parts(&self, operands: &Operands<'_>) -> Result<()> {
         let (problem, machine) = (&self.request.problem, self.request.target.machine);
         let (mut reserved, may_fall_back) = (Vec::new(), self.request.may_fall_back(self.reason));
         for part in &self.parts {

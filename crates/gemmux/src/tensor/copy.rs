@@ -53,14 +53,16 @@ pub(crate) unsafe fn copy_strided(
         .map(|i| Axis { len: to.shape()[i], source: from.strides()[i], target: to.strides()[i] })
         .filter(|axis| axis.target != 0)
         .collect();
-    // SAFETY: the caller's contract, with an integer as wide as the element.
+    // SAFETY: the caller's contract, with integers as wide as the element.
     unsafe {
         match dtype.size() {
             1 => copy_axes::<u8>(&axes, source, target),
             2 => copy_axes::<u16>(&axes, source.cast(), target.cast()),
             4 => copy_axes::<u32>(&axes, source.cast(), target.cast()),
-            8 => copy_axes::<u64>(&axes, source.cast(), target.cast()),
-            size => unreachable!("no integer has {size} bytes"),
+            // A complex number is aligned only for its parts.
+            8 => copy_axes::<[u32; 2]>(&axes, source.cast(), target.cast()),
+            16 => copy_axes::<[u64; 2]>(&axes, source.cast(), target.cast()),
+            size => unreachable!("no format has {size} bytes"),
         }
     }
 }

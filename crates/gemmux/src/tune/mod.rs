@@ -185,6 +185,9 @@ fn one_backend(device: &Device) -> Result<Arc<dyn Backend>> {
 
 /// A format that is decoded first runs the kernels of the type that it decodes to.
 fn as_kernels_see_it(workload: &Workload, backend: &Arc<dyn Backend>) -> Result<Workload> {
+    if workload.dtype.is_integer() {
+        bail!(Unsupported, "{} has one kernel, so there is nothing to tune", workload.dtype);
+    }
     let dtype = workload.problem()?.input.dtype();
     check_support(std::slice::from_ref(backend), dtype)?;
     Ok(Workload { dtype, ..workload.clone() })

@@ -78,7 +78,7 @@ fn a_fast_kernel_that_is_wrong_in_one_column_or_term_loses() -> Result<()> {
 #[test]
 fn every_type_layout_and_batch_verifies_on_the_real_cpu() -> Result<()> {
     let mut tuner = Tuner::new(&Device::open("cpu")?)?;
-    for (index, &dtype) in DType::ALL.iter().enumerate() {
+    for (index, &dtype) in DType::real_floats().iter().enumerate() {
         let workload = Workload::new(dtype, 70, 131, 33).batch(3);
         let found = tuner.measure(&workload.transpose_a(index % 2 == 1).transpose_b(index > 1))?;
         assert!(found.trials.iter().all(|trial| trial.time.is_ok()), "{found:?}");

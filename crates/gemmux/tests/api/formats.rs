@@ -35,7 +35,13 @@ fn every_pair_gives_the_exact_product_in_the_promoted_type() -> Result<()> {
     let cpu = Device::open("cpu")?;
     let pairs = DType::ALL.iter().flat_map(|&a| DType::ALL.iter().map(move |&b| (a, b)));
     for device in devices() {
-        for (a, b) in pairs.clone().filter(|&(a, b)| serves(&device, a.promoted(b))) {
+        for (a, b) in pairs
+            .clone()
+            .filter(|&(a, b)| [a, b, a.promoted(b)].iter().all(|&it| serves(&device, it)))
+        {
+            if a.promoted(b).is_integer() {
+                continue;
+            }
             let (x, w) = (integers(a, &[2, 1, 5, 19], 1), integers(b, &[3, 7, 23], 2));
             let bias = integers(DType::Bf16, &[7], 3);
             let product = |x: &AnyTensor, w: &AnyTensor, device| {
@@ -56,7 +62,7 @@ fn every_pair_gives_the_exact_product_in_the_promoted_type() -> Result<()> {
 
 #[test]
 fn every_value_of_a_narrow_format_is_decoded_exactly() -> Result<()> {
-    for &dtype in DType::ALL.iter().filter(|dtype| dtype.size() <= 2) {
+    for &dtype in DType::ALL.iter().filter(|dtype| dtype.size() <= 2 && dtype.is_real_float()) {
         let count = 1 << dtype.bits();
         let codes: Vec<u16> = match dtype.size() {
             1 => (0..=u8::MAX).step_by(2).map(|low| u16::from_ne_bytes([low, low + 1])).collect(),
@@ -87,14 +93,15 @@ fn the_traits_promote_as_the_values_do() {
         assert_eq!(<A::Output>::DTYPE, A::DTYPE.promoted(B::DTYPE));
     }
     macro_rules! check_pairs {
-        ($($a:ty),+) => {$(
-            check::<$a, f16>();
-            check::<$a, bf16>();
-            check::<$a, f32>();
-            check::<$a, f64>();
-        )+};
+        ($($type:ty),+) => { check_pairs!(@each [$($type),+] [$($type),+]) };
+        (@each [$($a:ty),+] $all:tt) => { $(check_pairs!(@with $a, $all);)+ };
+        (@with $a:ty, [$($b:ty),+]) => { $(check::<$a, $b>();)+ };
     }
-    check_pairs!(f16, bf16, f32, f64);
+    use gemmux::{Complex32, Complex64, F8E4M3};
+    check_pairs!(
+        F8E4M3, f16, bf16, f32, f64, Complex32, Complex64, bool, i8, i16, i32, i64, u8, u16, u32,
+        u64
+    );
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn small_integers(dtype: DType, shape: [usize; 2]) -> AnyTensor {
 fn a_large_operand_is_converted_with_any_strides() {
     let (device, [k, n]) = (cpu(), [67, 1031]);
     let row = small_integers(DType::F64, [1, k]);
-    for &dtype in DType::ALL {
+    for &dtype in DType::ALL.iter().filter(|dtype| dtype.name().starts_with(['f', 'i', 'c'])) {
         let pattern = small_integers(dtype, [1, 5]);
         let bytes = pattern.as_bytes().unwrap().repeat(2 * k * n / 5 + 1);
         let mut words = vec![0_u64; bytes.len().div_ceil(8)];

@@ -138,7 +138,11 @@ fn formats(random: &mut Rng, device: &Device) -> [DType; 4] {
             let output = if random.bool() { input } else { input.accumulator() };
             [input, input, output, output]
         };
-        if AnyGemm::accepts(a, b, Some(bias), c) && [a, b, c].into_iter().all(is_served) {
+        if c.is_real_float()
+            && [a, b].iter().all(|it| it.is_real_float())
+            && AnyGemm::accepts(a, b, Some(bias), c)
+            && [a, b, c].into_iter().all(is_served)
+        {
             return [a, b, c, bias];
         }
     }

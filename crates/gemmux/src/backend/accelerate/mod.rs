@@ -66,7 +66,7 @@ struct Call {
 
 impl Call {
     fn of(problem: &Problem) -> Option<Self> {
-        if problem.b_is_packed || problem.is_quantised() {
+        if problem.b_is_packed || problem.is_quantised() || !problem.is_real_and_whole() {
             return None;
         }
         let is_swapped = Pitched::of(problem.c)?.is_transposed;
@@ -207,6 +207,20 @@ impl Backend for Accelerated {
 
     fn reads(&self, problem: &Problem, role: Role) -> bool {
         self.cpu.reads(problem, role)
+    }
+
+    fn abilities(&self) -> super::Abilities {
+        self.cpu.abilities()
+    }
+
+    unsafe fn combine(
+        &self,
+        job: &crate::format::Combination,
+        from: Address<'_>,
+        to: Address<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract holds.
+        unsafe { self.cpu.combine(job, from, to) }
     }
 
     unsafe fn convert(&self, job: &Conversion, from: Address<'_>, to: Address<'_>) -> Result<()> {

@@ -6,6 +6,7 @@ use arrayvec::ArrayVec;
 use gemmux_microkernels::InstructionSet;
 
 use super::cost::{self, Costs};
+use super::integer::IntegerProduct;
 use super::methods::Tiny;
 use super::plan::{Method, Plan};
 use super::product::Products;
@@ -13,7 +14,7 @@ use super::quantised::{self, WeightProduct};
 use super::{Context, Cores};
 use crate::backend::SumOrder;
 use crate::backend::ranking::Catalogue;
-use crate::problem::Problem;
+use crate::problem::{Domain, Problem};
 
 /// What users know as a kernel, such as `avx512_packed`.
 #[derive(Clone, Copy)]
@@ -28,6 +29,7 @@ pub(super) struct CpuKernel {
 enum Family {
     Dense(Method),
     Quantised(quantised::Method),
+    Integer,
 }
 
 impl Family {
@@ -35,6 +37,7 @@ impl Family {
         match self {
             Self::Dense(method) => method.name(),
             Self::Quantised(method) => method.name(),
+            Self::Integer => "integer",
         }
     }
 }
@@ -55,6 +58,7 @@ impl fmt::Display for CpuKernel {
 pub(super) enum AnyPlan {
     Dense(Plan),
     Quantised(quantised::Plan, WeightProduct),
+    Integer,
 }
 
 pub(super) struct Config {
@@ -73,6 +77,7 @@ impl Catalogue for Cores {
     fn kernels(&self) -> impl Iterator<Item = CpuKernel> {
         let families = Method::ALL.map(Family::Dense).into_iter();
         let families = families.chain(quantised::Method::ALL.map(Family::Quantised));
+        let families = families.chain([Family::Integer]);
         let of_set = move |(set_rank, &set)| {
             families.clone().map(move |family| CpuKernel { set, set_rank, family })
         };
@@ -88,7 +93,12 @@ impl Catalogue for Cores {
     fn configs(&self, kernel: CpuKernel, problem: &Problem) -> impl IntoIterator<Item = Config> {
         let (CpuKernel { set, set_rank, family }, mut configs) = (kernel, ArrayVec::<_, 2>::new());
         let context = self.context(set, problem);
+        let is_integer = matches!(problem.domain, Domain::Integer { .. });
         match (family, WeightProduct::of(problem)) {
+            _ if is_integer != matches!(family, Family::Integer) => {}
+            (Family::Integer, _) => {
+                configs.push(Config { plan: AnyPlan::Integer, set, differs_from_tiny: false });
+            }
             // Packed weights have the NR of the fastest set.
             (Family::Dense(method), None) if set_rank == 0 || !problem.b_is_packed => {
                 let products = Products::outline(problem, context.kernels);
@@ -116,6 +126,7 @@ impl Catalogue for Cores {
                 plan.predict_cycles(&Products::outline(problem, context.kernels), context)
             }
             AnyPlan::Quantised(plan, product) => plan.cycles(product, costs),
+            AnyPlan::Integer => IntegerProduct::new(config.set, problem).cycles(),
         };
         cost::seconds(cycles, context)
     }
@@ -126,6 +137,7 @@ impl Catalogue for Cores {
                 plan.sum_order(problem.k(), config.set.kernels(problem.input.into()))
             }
             AnyPlan::Quantised(plan, _) => plan.sum_order(),
+            AnyPlan::Integer => SumOrder::sequential("wrapping addition"),
         }
     }
 

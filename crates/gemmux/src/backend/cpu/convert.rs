@@ -1,15 +1,17 @@
-//! The conversion pass, for operands that the kernels don't read as they are stored.
+//! The conversion pass, for operands that the kernels don't read as they are stored, and the
+//! combination pass.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use gemmux_microkernels::{Kernels, Panels, RawMatrix};
 
+use super::integer::Integers;
 use super::pool;
 use super::product::{blocks, host};
 use crate::backend::Address;
 use crate::error::Result;
-use crate::format::{Conversion, Decoder, Float};
+use crate::format::{Combination, Conversion, Decoder, Float, Integer};
 use crate::host::interrupt::Watch;
 use crate::host::limits::available_threads;
 
@@ -39,6 +41,12 @@ pub(super) unsafe fn run(
             }
             (Decoder::Byte(value_of), Float::F32) => look_up::<4>(job, value_of, from, to),
             (Decoder::Byte(value_of), Float::F64) => look_up::<8>(job, value_of, from, to),
+            (Decoder::Integer(format), target) => {
+                for_each_run(job, from, to, &|origin, to, len| {
+                    to_floats(Integers { origin, strides: [0, stride], format }, len, (to, target));
+                })
+            }
+            (Decoder::Complex(_), _) => unreachable!("the parts of complex numbers are converted"),
             // The kernels read such an operand in place, so no product waits for this copy.
             (Decoder::Float(source), target) if source == target => {
                 job.run_on_host(from, to);
@@ -73,6 +81,45 @@ unsafe fn look_up<const SIZE: usize>(
             };
         }
     })
+}
+
+/// Converts a row of integers to the nearest floats.
+unsafe fn to_floats(row: Integers, len: usize, (to, target): (*mut u8, Float)) {
+    let mut buffer = [0_i64; BUFFER_LEN / 4];
+    for part in blocks(len, buffer.len()) {
+        let wide = Integers::row_major(buffer.as_mut_ptr().cast(), 0, Integer::Signed(8));
+        // SAFETY: the caller guarantees the row and its copy, and the buffer holds the part.
+        unsafe {
+            row.at(0, part.start).copy_to(wide, (1, part.len()));
+            for (index, &value) in part.zip(&buffer) {
+                let value = if row.format == Integer::Unsigned(8) {
+                    value as u64 as f64
+                } else {
+                    value as f64
+                };
+                let mut bytes = [0; size_of::<f64>()];
+                match target {
+                    Float::F32 => to.cast::<f32>().add(index).write(value as f32),
+                    Float::F64 => to.cast::<f64>().add(index).write(value),
+                    Float::F16 | Float::Bf16 => {
+                        target.encode(value, &mut bytes);
+                        to.cast::<[u8; 2]>().add(index).write([bytes[0], bytes[1]]);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Runs a combination on the thread pool.
+///
+/// # Safety
+/// As for [`Combination::run_on_host`].
+pub(super) unsafe fn combine(job: &Combination, from: Address<'_>, to: Address<'_>) -> Result<()> {
+    // SAFETY: the caller's contract, and each group of rows belongs to one call.
+    let run = |groups| unsafe { job.run_on_host(groups, [host(from), host(to)]) };
+    let group_len = job.lens[0] * job.lens[1].min(Combination::GROUP_ROWS);
+    in_tasks(job.groups(), (TASK_LEN / 4).div_ceil(group_len), &run)
 }
 
 /// Converts a row of `f32` or a narrower type to `f32` or `f64`.
@@ -116,15 +163,20 @@ fn for_each_run(
             start += len;
         }
     };
-    let (len, tasks) = (job.len(), job.len().div_ceil(TASK_LEN));
+    in_tasks(job.len(), TASK_LEN, &convert_range)
+}
+
+/// Cuts `0..len` into ranges of `each` for the thread pool.
+fn in_tasks(len: usize, each: usize, run: &(dyn Fn(Range<usize>) + Sync)) -> Result<()> {
+    let tasks = len.div_ceil(each);
     if tasks == 1 {
-        convert_range(0..len);
+        run(0..len);
         return Ok(());
     }
     Watch::with_current(|watch| {
         pool::run(available_threads(), tasks, watch, &|_, task| {
             if !watch.poll() {
-                convert_range(task * TASK_LEN..len.min((task + 1) * TASK_LEN));
+                run(task * each..len.min((task + 1) * each));
             }
         });
         watch.outcome()

@@ -146,7 +146,8 @@ pub(super) fn blocked_bound(product: &Product, packs_b: bool, context: Context<'
     let (Product { m, n, k, b, .. }, Context { kernels, costs, .. }) = (*product, context);
     let step = (m as f64 * kernels.vectors_for(n) as f64).max(costs.fma_latency) / 2.0;
     let packing = if packs_b { packing(b, k, n, context) } else { 0.0 };
-    0.9 * k as f64 * step + packing + costs.per_block
+    let share = if product.mask.is_some() { 0.45 } else { 0.9 };
+    share * k as f64 * step + packing + costs.per_block
 }
 
 pub(super) fn rank_k([m, n, k]: [usize; 3], Context { kernels, costs, .. }: Context<'_>) -> f64 {

@@ -9,12 +9,13 @@
 //! - [`macrokernel`] covers one block of C with the microkernels of [`gemmux_microkernels`].
 //!
 //! A prepared small product skips the middle layers through its [`fast_path`]. Products with
-//! [`quantised`] weights have loops of their own.
+//! [`quantised`] weights, and [`integer`] ones, have loops of their own.
 
 mod catalogue;
 mod convert;
 mod cost;
 mod fast_path;
+mod integer;
 mod machine;
 mod macrokernel;
 mod methods;
@@ -24,6 +25,7 @@ mod pool;
 mod product;
 mod quantised;
 mod split_k;
+mod triangle;
 mod weights;
 mod work;
 mod workspace;
@@ -35,18 +37,19 @@ use once_cell::race::OnceBox;
 
 use super::ranking::{CostConstants, Ranked, rank};
 use super::{
-    Address, Backend, DeviceInfo, DeviceKind, DeviceUsage, Discovery, Kernel, Memory, Operands,
-    PackedMatrix, Ranking, not_a_candidate,
+    Abilities, Address, Backend, DeviceInfo, DeviceKind, DeviceUsage, Discovery, Kernel, Memory,
+    Operands, PackedMatrix, Ranking, not_a_candidate,
 };
 use crate::error::Result;
-use crate::format::{Conversion, DType, Dequantisation, Float};
+use crate::format::{Combination, Conversion, DType, Dequantisation, Float};
 use crate::host::float::in_default_mode;
 use crate::host::interrupt::Watch;
 use crate::host::{limits, setting};
-use crate::problem::{Matrix, Precision, Problem, Role};
+use crate::problem::{Domain, Matrix, Precision, Problem, Role};
 use catalogue::{AnyPlan, CpuKernel};
 use cost::Costs;
 use fast_path::FastPath;
+use integer::IntegerProduct;
 use machine::Machine;
 use methods::Tiny;
 use plan::Plan;
@@ -91,7 +94,7 @@ pub(super) fn discover() -> Discovery {
         driver: None,
         memory_bytes: machine::memory_bytes(),
         compute_units: cores.machine.cores,
-        dtypes: DType::served_by(Float::ALL),
+        dtypes: DType::ALL.to_vec(),
         matrix_unit_dtypes: Vec::new(),
         limits: cache_names.into_iter().filter_map(cache).collect(),
     };
@@ -113,7 +116,12 @@ impl Cores {
     fn context(&self, set: &'static InstructionSet, problem: &Problem) -> Context<'_> {
         let may_pair = problem.input == Float::Bf16 && problem.precision != Precision::Strict;
         Context {
-            kernels: set.kernels(problem.input.into()),
+            kernels: match problem.domain {
+                Domain::Interleaved { conjugated } => {
+                    set.complex_kernels(problem.input.into(), conjugated)
+                }
+                _ => set.kernels(problem.input.into()),
+            },
             pairs: if may_pair { self.pairs(set) } else { None },
             machine: &self.machine,
             costs: &Costs::FITTED,
@@ -126,7 +134,15 @@ impl Cores {
     /// # Safety
     /// As for [`Backend::multiply`].
     #[inline(never)]
-    unsafe fn multiply_quantised(&self, problem: &Problem, operands: &Operands<'_>) -> Result<()> {
+    unsafe fn multiply_in_own_loops(
+        &self,
+        problem: &Problem,
+        operands: &Operands<'_>,
+    ) -> Result<()> {
+        if let Domain::Integer { .. } = problem.domain {
+            // SAFETY: the caller's contract holds.
+            return unsafe { IntegerProduct::new(self.sets[0], problem).run(operands) };
+        }
         let product = WeightProduct::of(problem).expect("other quantised operands were decoded");
         let context = self.context(self.sets[0], problem);
         let plan = in_default_mode(|| quantised::Plan::fastest(self.sets[0], &product, context));
@@ -165,6 +181,15 @@ impl Backend for Cpu {
         }
     }
 
+    fn abilities(&self) -> Abilities {
+        Abilities { expands_complex: true, keeps_triangles: true, sums_symmetrically: true }
+    }
+
+    unsafe fn combine(&self, job: &Combination, from: Address<'_>, to: Address<'_>) -> Result<()> {
+        // SAFETY: the caller's contract holds.
+        unsafe { convert::combine(job, from, to) }
+    }
+
     unsafe fn convert(&self, job: &Conversion, from: Address<'_>, to: Address<'_>) -> Result<()> {
         let kernels = self.cores.sets[0].kernels(Float::F32.into());
         // SAFETY: the caller's contract holds.
@@ -191,6 +216,7 @@ impl Backend for Cpu {
         let context = self.cores.context(kernel.set, problem);
         let plan = match config.plan {
             AnyPlan::Dense(plan) => plan,
+            AnyPlan::Integer => return Ok(Arc::new(IntegerProduct::new(kernel.set, problem))),
             AnyPlan::Quantised(plan, product) => {
                 return Ok(Arc::new(PreparedQuantised { kernel, context, plan, product }));
             }
@@ -201,9 +227,9 @@ impl Backend for Cpu {
 
     /// This chooses as [`prepare`](Self::prepare) does, but allocates nothing.
     unsafe fn multiply(&self, problem: &Problem, operands: &Operands<'_>) -> Result<()> {
-        if problem.is_quantised() {
+        if problem.is_quantised() || matches!(problem.domain, Domain::Integer { .. }) {
             // SAFETY: the caller's contract holds.
-            return unsafe { self.cores.multiply_quantised(problem, operands) };
+            return unsafe { self.cores.multiply_in_own_loops(problem, operands) };
         }
         let context = self.cores.context(self.cores.sets[0], problem);
         let products =

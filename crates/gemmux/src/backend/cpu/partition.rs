@@ -6,6 +6,8 @@
 use std::ops::Range;
 
 use super::product::{Product, Products};
+use super::triangle::shares;
+use crate::host::float::in_default_mode;
 
 /// A thread must have this many cycles of work to repay its start.
 pub(super) const CYCLES_PER_THREAD: f64 = 16_000.0;
@@ -102,6 +104,17 @@ pub(super) struct Tasks {
 }
 
 impl Tasks {
+    pub fn of(
+        products: &Products<'_>,
+        granularity: Granularity,
+        threads: usize,
+        cycles: f64,
+    ) -> Self {
+        let Product { m, n, mask, .. } = products.first;
+        let shares = shares(threads, mask.is_some());
+        in_default_mode(|| Self::new([products.len(), m, n], granularity, shares, cycles))
+    }
+
     /// Chooses the finest cut that is predicted to end about as soon as any.
     pub fn new(
         [batch, m, n]: [usize; 3],

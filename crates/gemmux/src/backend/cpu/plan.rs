@@ -86,8 +86,14 @@ impl Plan {
         SplitK::with_parts(split_k, products, |products| {
             let (memory, count) = (cost::memory(products, context), products.len() as f64);
             let (orientations, mut limit) = ([products, &products.transposed()], f64::INFINITY);
-            for method in methods {
-                for &it in &orientations[..if products.first.b_is_packed { 1 } else { 2 }] {
+            let first = &products.first;
+            let is_legal = |method: &&Method| {
+                matches!(method, Method::Packed | Method::Pairs) || !first.needs_packing()
+            };
+            for method in methods.iter().filter(is_legal) {
+                for &it in
+                    &orientations[..if first.b_is_packed || first.is_interleaved { 1 } else { 2 }]
+                {
                     let is_transposed = it.is_transposed;
                     // Planning is most of a small call, so each method's code is reached directly.
                     macro_rules! offer {
@@ -151,7 +157,7 @@ impl Plan {
     /// The fast path, if the products are small enough for one. They must be an
     /// [outline](Products::outline).
     pub fn fast_path(&self, products: &Products<'_>, context: Context<'_>) -> Option<FastPath> {
-        if self.split_k.is_some() || repays_threads(self.cycles) {
+        if self.split_k.is_some() || products.first.mask.is_some() || repays_threads(self.cycles) {
             return None;
         }
         let products = self.oriented(products);

@@ -5,10 +5,11 @@ use std::ptr;
 
 use gemmux_microkernels::{Activation, Epilogue, Kernels, Panels, RawMatrix};
 
+use super::triangle::Mask;
 use crate::backend::{Address, Operands};
 use crate::format::{DType, Float};
 use crate::host::float::without_flags;
-use crate::problem::{self, Batch, BatchAxis, Matrix, Offsets, Problem};
+use crate::problem::{self, Batch, BatchAxis, Domain, Matrix, Offsets, Problem};
 
 /// One `C = act(alpha * A * B + beta * C + bias)`, or a rectangle of one.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +28,9 @@ pub(super) struct Product {
     pub alpha: f64,
     pub beta: f64,
     pub activation: Option<Activation>,
+    /// Whether it is [`Domain::Interleaved`], and so needs that domain's packing.
+    pub is_interleaved: bool,
+    pub mask: Option<Mask>,
 }
 
 #[inline]
@@ -97,6 +101,8 @@ impl Product {
             alpha: operands.alpha,
             beta: operands.beta,
             activation: epilogue.activation.map(Into::into),
+            is_interleaved: matches!(problem.domain, Domain::Interleaved { .. }),
+            mask: problem.triangle.map(Mask::new),
         }
     }
 
@@ -111,6 +117,7 @@ impl Product {
             b_bytes_per_col: self.a.row_stride,
             c: self.c.transposed(),
             bias: self.bias.map(RawMatrix::transposed),
+            mask: self.mask.map(Mask::transposed),
             ..*self
         }
     }
@@ -125,8 +132,21 @@ impl Product {
             b: self.b.moved_by(cols.start as isize * self.b_bytes_per_col),
             c: self.c.at(rows.start, cols.start),
             bias: self.bias.map(|bias| bias.at(rows.start, cols.start)),
+            mask: self.mask.map(|mask| mask.at(rows.start, cols.start)),
             ..*self
         }
+    }
+
+    /// Whether only the loop nest can run it, and only with B packed.
+    #[inline]
+    pub fn needs_packing(&self) -> bool {
+        self.is_interleaved || self.mask.is_some_and(Mask::is_exact)
+    }
+
+    /// The columns that these rows must compute.
+    #[inline]
+    pub fn needed_cols(&self, rows: Range<usize>) -> Range<usize> {
+        self.mask.map_or(0..self.n, |mask| mask.cols(rows, self.n))
     }
 
     /// The panels of B from row `first_row` on.
@@ -201,8 +221,8 @@ impl<'a> Products<'a> {
 
     /// A problem with every operand at address 0, to plan with. `alpha` is 1, and `beta` is 0 or 1.
     pub fn outline(problem: &'a Problem, kernels: &Kernels) -> Self {
-        let ([a, b, c, bias], beta) = ([Address::NULL; 4], problem.epilogue.reads_c.into());
-        let operands = Operands { a, b, c, bias, alpha: 1.0, beta };
+        let ([a, b, c], beta) = ([Address::NULL; 3], problem.epilogue.reads_c.into());
+        let operands = Operands { beta, ..Operands::plain(a, b, c) };
         Self::new(Product::new(problem, &operands, kernels), &problem.batch)
     }
 

@@ -6,6 +6,7 @@
 use gemmux_microkernels::{Epilogue, Float, Kernels, RawMatrix};
 
 use super::product::{Product, Products, run_epilogue};
+use super::triangle::{Mask, run_masked_epilogue};
 use super::workspace::with_workspace;
 use crate::error::Result;
 use crate::problem::{Batch, BatchAxis};
@@ -34,7 +35,9 @@ fn reads_long_rows_once(product: &Product) -> bool {
     let reads_b = |&Product { m, n, b, .. }: &Product| {
         m <= FEW_ROWS && n >= LONG_SIDE && b.has_contiguous_rows()
     };
-    !product.b_is_packed && (reads_b(product) || reads_b(&product.transposed()))
+    !product.b_is_packed
+        && !product.is_interleaved
+        && (reads_b(product) || reads_b(&product.transposed()))
 }
 
 #[derive(Clone, Copy)]
@@ -90,7 +93,9 @@ impl SplitK {
         let a = a.col_stride / a.dtype.size() as isize * k as isize;
         let b = b.row_stride / b.dtype.size() as isize * k as isize;
         let axis = BatchAxis { len: self.parts, a, b, c: (m * n) as isize, bias: 0 };
-        let first = Product { k, c, bias: None, alpha: 1.0, beta: 0.0, activation: None, ..*whole };
+        let mask = whole.mask.map(Mask::loosened);
+        let first =
+            Product { k, c, bias: None, alpha: 1.0, beta: 0.0, activation: None, mask, ..*whole };
         (first, Batch::new([axis]))
     }
 
@@ -110,6 +115,10 @@ impl SplitK {
             let (a, b) = (whole.a.at(0, done), whole.b.at(done, 0));
             let c = RawMatrix { origin: sums.address(self.parts, 0), ..first.c };
             let rest = Product { k: whole.k - done, a, b, c, ..first };
+            if whole.mask.is_some() {
+                // SAFETY: these are the workspace's bytes. The parts write only some of them.
+                unsafe { sums.origin.write_bytes(0, (self.parts + 1) * len * sums.dtype.size()) };
+            }
             multiply(&Products::new(first, &batch), &Products::new(rest, &Batch::default()))?;
             // SAFETY: every part's sums are now in the workspace, and the caller guarantees C.
             unsafe {
@@ -117,7 +126,7 @@ impl SplitK {
                     let copy = Epilogue::copy(sums.at(part, 0), (1, len), sums);
                     run_epilogue(kernels, &Epilogue { beta: 1.0, ..copy });
                 }
-                run_epilogue(kernels, &whole.epilogue(first.c));
+                run_masked_epilogue(kernels, &whole.epilogue(first.c), whole.mask);
             }
             Ok(())
         })?

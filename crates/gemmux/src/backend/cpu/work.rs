@@ -47,8 +47,7 @@ impl Work<'_> {
             if threads == 1 {
                 return run_task(&Task::whole(products), workspace);
             }
-            let sizes = [products.len(), products.first.m, products.first.n];
-            let tasks = in_default_mode(|| Tasks::new(sizes, needs.granularity, threads, cycles));
+            let tasks = Tasks::of(products, needs.granularity, threads, cycles);
             let workspaces = ThreadWorkspaces::new(workspace, needs.workspace_bytes);
             pool::run(threads, tasks.len(), context.watch, &|thread, task| {
                 run_task(&tasks.get(task), workspaces.get(thread));

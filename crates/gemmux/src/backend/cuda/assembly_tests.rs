@@ -88,7 +88,7 @@ fn kernels(gpu: &Gpu, variants: usize) -> Vec<(String, Source)> {
     kernels.extend(quantised.into_iter().filter(|&(_, source)| seen.insert(source)));
     kernels.extend(dequantising_kernels(gpu));
     assert_eq!(Vec::from_iter(covered), names(gpu));
-    for &source in DType::ALL {
+    for source in DType::real_floats() {
         let kernel = |&target| conversion::source(source, target);
         kernels.extend(source.decodes_to().iter().map(|target| ("convert".into(), kernel(target))));
     }

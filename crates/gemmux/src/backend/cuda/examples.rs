@@ -33,6 +33,8 @@ pub(super) fn problem(input: Float, [batch, m, n, k]: [usize; 4], layout: &str) 
         alignment: Alignment::FULL,
         b_is_packed: false,
         quantised: [None; 2],
+        domain: crate::problem::Domain::Real,
+        triangle: None,
     }
 }
 

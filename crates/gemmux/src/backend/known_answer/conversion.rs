@@ -27,7 +27,7 @@ pub(in crate::backend) fn run_conversion(
                 continue;
             }
             Decoder::Float(_) if index >= 16 => (index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15),
-            Decoder::Float(_) | Decoder::Byte(_) => index as u64,
+            _ => index as u64,
         };
         element.copy_from_slice(&bits.to_le_bytes()[..source_size]);
     }

@@ -77,5 +77,7 @@ pub(in crate::backend) fn any_problem(random: &mut Rng, dtypes: &[Float]) -> Pro
         alignment,
         b_is_packed: false,
         quantised: [None; 2],
+        domain: crate::problem::Domain::Real,
+        triangle: None,
     }
 }

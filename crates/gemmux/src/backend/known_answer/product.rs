@@ -54,7 +54,8 @@ fn case_of(problem: &Problem, alpha: f64) -> Case {
         bias.holding(Values::Integers(2))
     });
     let beta = if epilogue.reads_c { 0.5 } else { 0.0 };
-    case.options = Options { alpha, beta, activation: epilogue.activation, precision };
+    case.options =
+        Options { alpha, beta, activation: epilogue.activation, precision, ..Options::PLAIN };
     Case { is_exact: true, activation_error: Some(ACTIVATION_ERROR), ..case }
 }
 

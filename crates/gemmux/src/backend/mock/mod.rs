@@ -15,7 +15,7 @@ use super::{
     SumOrder, not_a_candidate, registry,
 };
 use crate::error::Result;
-use crate::format::{Conversion, Dequantisation};
+use crate::format::{Combination, Conversion, Dequantisation};
 use crate::problem::{Alignment, Problem};
 
 /// A product on the host addresses behind a mock's buffers.
@@ -66,6 +66,7 @@ impl Mock {
                 name: name.into(),
                 kind: DeviceKind::Discrete,
                 memory_bytes: Some(1 << 30),
+                dtypes: cpu.dtypes.iter().copied().filter(|it| !it.is_integer()).collect(),
                 ..cpu
             },
             listed_kernels: CANDIDATES.to_vec(),
@@ -157,6 +158,13 @@ impl Backend for Mock {
         Ok(())
     }
 
+    unsafe fn combine(&self, job: &Combination, from: Address<'_>, to: Address<'_>) -> Result<()> {
+        self.state.step("a combination")?;
+        // SAFETY: the caller's contract, and a mock's buffers are host memory.
+        unsafe { job.run_on_host(0..job.groups(), [on_host(from, 0), on_host(to, 0)]) };
+        Ok(())
+    }
+
     unsafe fn dequantise(
         &self,
         job: &Dequantisation,
@@ -207,7 +215,7 @@ impl Kernel for MockKernel {
     }
 
     unsafe fn run(&self, operands: &Operands<'_>) -> Result<()> {
-        let Operands { a, b, c, bias, alpha, beta } = *operands;
+        let Operands { a, b, c, bias, .. } = *operands;
         let Alignment { a: a_claim, b: b_claim, c: c_claim } = self.problem.alignment;
         for (address, claim) in [(a, a_claim), (b, b_claim), (c, c_claim)] {
             assert!(address.alignment() >= claim, "the problem overstates an alignment");
@@ -222,7 +230,7 @@ impl Kernel for MockKernel {
             }
         });
         let problem = Problem { alignment: Alignment::FULL, ..self.problem.clone() };
-        let product = Product { problem, operands: Operands { a, b, c, bias, alpha, beta } };
+        let product = Product { problem, operands: Operands { a, b, c, bias, ..*operands } };
         self.state.step("a launch")?;
         self.state.launches.fetch_add(1, Relaxed);
         self.state.operations.fetch_add(self.problem.operations() as usize, Relaxed);

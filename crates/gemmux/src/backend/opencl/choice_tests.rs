@@ -61,7 +61,15 @@ fn problem(input: Float, [batch, m, n, k]: [usize; 4], b_is_transposed: bool) ->
     let c = &result_layout(a.shape(), b.shape()).unwrap();
     let [a, b, c] = [a, b, c].map(|layout| (input.dtype(), layout));
     Problem::new(
-        Signature { a, b, c, bias: None, alignment: Alignment::FULL, quantised: [None; 2] },
+        Signature {
+            a,
+            b,
+            c,
+            bias: None,
+            alignment: Alignment::FULL,
+            quantised: [None; 2],
+            conjugated: [false; 3],
+        },
         &Options::PLAIN,
     )
     .unwrap()

@@ -140,7 +140,7 @@ impl<D: Driver> Shaders<D> {
 
 /// The operands of a pass that reads A and writes C.
 fn unary<'a>(a: Address<'a>, c: Address<'a>) -> Operands<'a> {
-    Operands { a, b: Address::NULL, c, bias: Address::NULL, alpha: 1.0, beta: 0.0 }
+    Operands::plain(a, Address::NULL, c)
 }
 
 /// Prepares the named kernel, or else the best one that compiles and passes its known-answer test.

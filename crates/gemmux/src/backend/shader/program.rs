@@ -227,6 +227,7 @@ fn conversion_defines(source: DType, target: Float) -> Vec<String> {
     };
     let of_source = match source.decoder() {
         Decoder::Float(float) => describe("SOURCE", float),
+        Decoder::Complex(_) | Decoder::Integer(_) => unreachable!("only real floats are converted"),
         Decoder::Byte(value_of) => {
             let entry = |code| {
                 let mut bytes = [0; 8];

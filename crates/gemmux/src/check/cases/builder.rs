@@ -106,7 +106,7 @@ impl Formats {
     /// Draws the types of C and the bias from all that are legal with these inputs.
     pub fn any(a: DType, b: DType, random: &mut Random) -> Self {
         loop {
-            let [c, bias] = [(); 2].map(|()| random.pick(DType::ALL));
+            let [c, bias] = [(); 2].map(|()| random.pick(&DType::real_floats()));
             if Types::new(a, b, Some(bias), c).is_some() {
                 return Self { a, b, c, bias };
             }

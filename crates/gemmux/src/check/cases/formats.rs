@@ -1,6 +1,6 @@
 //! Products with an operand that must be decoded, or whose operands differ in format.
 //!
-//! The cases are derived from [`DType::ALL`], so a new format is checked as soon as it has a row.
+//! The cases are derived from [`DType::ALL`], so a new float format is checked as soon as it has a row.
 
 use super::builder::{DENSE, Formats, Shape, Variant, any_spacings, single};
 use super::numerics::subnormal_and_large;
@@ -11,8 +11,8 @@ use crate::format::{DType, Decoder, Types};
 
 pub(super) fn add(suite: &mut Suite) {
     let random = &mut Random::new(5, 0);
-    for &dtype in DType::ALL {
-        for &other in DType::ALL {
+    for &dtype in &DType::real_floats() {
+        for &other in &DType::real_floats() {
             if other != dtype || dtype.as_float().is_none() {
                 add_set(suite, random, &|random| {
                     let formats = Formats::any(dtype, other, random);
@@ -74,6 +74,9 @@ fn add_set(
         match formats.a.decoder() {
             Decoder::Byte(_) => {
                 plain(single(256, 3, 1)).with_inputs(EveryByte, Constant(1.0)).exact()
+            }
+            Decoder::Complex(_) | Decoder::Integer(_) => {
+                unreachable!("only real floats are converted")
             }
             Decoder::Float(float) => {
                 plain(small).with_inputs(Uniform(subnormal_and_large(float).0), Uniform(1.0))

@@ -57,6 +57,7 @@ pub(super) fn all(dtypes: &[DType], extra: usize) -> Vec<Case> {
     }
     formats::add(&mut suite);
     quantised::add(&mut suite);
-    random::add_extra(&mut suite, dtypes, extra);
+    let floats = Vec::from_iter(dtypes.iter().copied().filter(|dtype| dtype.is_real_float()));
+    random::add_extra(&mut suite, &floats, extra);
     suite.cases
 }

@@ -24,7 +24,7 @@ impl Tiny {
         let product @ &Product { m, n, k, a, b, .. } = &products.first;
         let terms = m.saturating_mul(n.max(kernels.lanes)).saturating_mul(k.max(1));
         let is_tiny = products.batch.axes().is_empty() && k <= MAX_K && terms <= MAX_TERMS;
-        if !is_tiny || !Direct::fits(product, kernels) {
+        if !is_tiny || product.needs_packing() || !Direct::fits(product, kernels) {
             return None;
         }
         let suits_dot = n == 1

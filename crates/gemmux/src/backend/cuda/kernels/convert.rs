@@ -48,6 +48,7 @@ fn decode(&Spec { source, target }: &Spec, elements: Vec<Vec<Word>>) -> Vec<Vec<
                 |words: &Vec<_>| pack(target, &[unpack(float, words, 1)[0].convert(target)]);
             elements.iter().map(widen).collect()
         }
+        Decoder::Complex(_) | Decoder::Integer(_) => unreachable!("only real floats are converted"),
         Decoder::Byte(value_of) => {
             let mut bytes = vec![0; 256 * target.size()];
             for (code, entry) in (0..=u8::MAX).zip(bytes.chunks_mut(target.size())) {

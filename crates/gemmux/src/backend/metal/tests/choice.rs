@@ -13,7 +13,8 @@ use crate::{DType, ErrorKind, Precision, WeightFormat};
 pub(super) fn problem_of(dtype: Float, a: &Layout, b: &Layout) -> Problem {
     let (c, alignment) = (&result_layout(a.shape(), b.shape()).unwrap(), Alignment::FULL);
     let [a, b, c] = [a, b, c].map(|layout| (dtype.dtype(), layout));
-    let signature = Signature { a, b, c, bias: None, alignment, quantised: [None; 2] };
+    let signature =
+        Signature { a, b, c, bias: None, alignment, quantised: [None; 2], conjugated: [false; 3] };
     Problem::new(signature, &Options::PLAIN).unwrap()
 }
 

@@ -85,7 +85,9 @@ fn the_sources_pass_the_lint_which_refuses_what_metal_would() {
         .map(|name| hardware.kernels().find(|it| it.to_string() == name).unwrap().method);
     let others = [Method::Gemv { rows: 1 }, Method::Direct { rows: 4 }, Method::Reduce];
     let types = [Float::F16, Float::Bf16, Float::F32].into_iter().cycle();
-    let narrow = DType::ALL.iter().filter(|dtype| dtype.decodes_to().contains(&Float::F32));
+    let narrow = DType::ALL
+        .iter()
+        .filter(|dtype| dtype.is_real_float() && dtype.decodes_to().contains(&Float::F32));
     let conversions = narrow.map(|&dtype| (Method::Convert(dtype), Float::F32));
     for (method, input) in [matrix, tile].into_iter().chain(others).zip(types).chain(conversions) {
         lint(&source_of(method, input)).unwrap_or_else(|cause| panic!("{method}: {cause}"));

@@ -14,7 +14,9 @@ use crate::format::{Conversion, DType};
 pub(crate) fn converts_every_format(device: &dyn Backend, len: usize) {
     let memory = device.memory().unwrap();
     let mut random = fastrand::Rng::with_seed(17);
-    let pairs = DType::ALL.iter().flat_map(|&it| it.decodes_to().iter().map(move |&to| (it, to)));
+    let pairs = DType::real_floats()
+        .into_iter()
+        .flat_map(|it| it.decodes_to().iter().map(move |&to| (it, to)));
     for (source, target) in pairs.filter(|(_, to)| device.info().dtypes.contains(&to.dtype())) {
         let mut bytes = vec![0; len * source.size()];
         for (code, element) in bytes.chunks_exact_mut(source.size()).enumerate() {

@@ -118,8 +118,7 @@ fn multiply(device: &dyn Backend, example: Example, input: Float, sizes @ [m, n,
         ..problem_of(example, input, sizes)
     };
     assert!(device.reads(&problem, Role::B), "{problem}");
-    let operands =
-        Operands { a: a_at, b: b_at, c: c_at, bias: Address::NULL, alpha: 1.0, beta: 0.0 };
+    let operands = Operands::plain(a_at, b_at, c_at);
     let values = Vec::from_iter(tiled.values().map(f64::from));
     for name in device.candidates(&problem).into_iter().map(|it| it.name) {
         c.buffer.clear().unwrap();

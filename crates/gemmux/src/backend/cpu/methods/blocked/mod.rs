@@ -16,9 +16,10 @@ use gemmux_microkernels::{AXPY_ROWS, Kernels, Panels, RawMatrix};
 use super::{
     Block, Context, Granularity, Layout, Loops, Macrokernel, Prefetch, Product, Products, Result,
     Step, Steps, SumOrder, Task, TaskNeeds, Visitor, Work, blocks, cost, even_block, listing,
-    multiplying, pack_a, prefetch_rounds, rows_in_l1, run_epilogue,
+    multiplying, pack_a, prefetch_rounds, rows_in_l1,
 };
 use crate::backend::cpu::macrokernel::SHORT_K;
+use crate::backend::cpu::triangle::Mask;
 use block_sizes::{BAccess, BlockSizes, TRANSPOSING_MC, prefers_whole_rows};
 use shared_a::SharedA;
 
@@ -81,6 +82,7 @@ impl Blocked {
         // Rows of C that are whole pages apart would stall each other in the axpy kernel's passes.
         let c_takes_sums = c.dtype == kernels.accumulator
             && c.has_contiguous_rows()
+            && !product.mask.is_some_and(Mask::is_exact)
             && (m == 1 || b_access != BAccess::Axpy);
         let sums = match (c_takes_sums, is_one_pass) {
             (true, true) => Sums::ScaledInC,
@@ -90,6 +92,7 @@ impl Blocked {
         };
         let arithmetic = (m as f64 * k as f64 * kernels.vectors_for(n) as f64 / 2.0).max(1.0);
         let packs_a = a.dtype != kernels.accumulator
+            || (product.is_interleaved && !a.has_contiguous_rows())
             || cost::a_slowdown(product, kc, context)
                 > 1.0 + cost::packing(a, m, k, context) / arithmetic;
         let mc = if packs_a && !a.has_contiguous_rows() {
@@ -105,7 +108,7 @@ impl Blocked {
             prefetch.a && prefetches_b && cost::bytes(a, m, kc) <= context.machine.l2 as f64 / 4.0;
         Self {
             band_rows: if sums == Sums::InBandBuffer { even_block(m, BAND_ROWS, mc) } else { m },
-            mc: if m <= 2 * mc { m } else { mc },
+            mc: if m <= 2 * mc && product.mask.is_none() { m } else { mc },
             nc,
             kc,
             packs_a,
@@ -159,6 +162,9 @@ impl Loops for Blocked {
         let kc = if self.b_access == BAccess::ShortBlocks { SHORT_K } else { self.kc };
         let steps = kernels.steps(k);
         let mut cycles = cost::tiles([m, n, steps], kernels.steps(kc), context);
+        if let Some(mask) = product.mask {
+            cycles *= mask.share(n, kernels);
+        }
         if !self.packs_a {
             cycles *= cost::a_slowdown(product, self.kc, context);
         }

@@ -16,8 +16,9 @@ use gemmux_microkernels::{Epilogue, Kernels, Panels, RawMatrix};
 use super::shared_a::PackedA;
 use super::{
     BAccess, Block, Blocked, Buffers, Context, Macrokernel, Prefetch, Product, Products, Sums,
-    TRANSPOSING_MC, Task, Visitor, blocks, multiplying, pack_a, prefetch_rounds, run_epilogue,
+    TRANSPOSING_MC, Task, Visitor, blocks, multiplying, pack_a, prefetch_rounds,
 };
+use crate::backend::cpu::triangle::run_masked_epilogue;
 
 /// This many FMAs of whole vectors take about a millisecond.
 const FMAS_PER_POLL: usize = 8 << 20;
@@ -42,6 +43,9 @@ impl Blocked {
                     .map(|a| PackedA { first: a.first.at(task.rows.start + rows.start, 0), ..a });
                 for cols in blocks(product.n, self.nc) {
                     let part = product.part(rows.clone(), cols.clone());
+                    if part.needed_cols(0..part.m).is_empty() {
+                        continue;
+                    }
                     let next = match cols.end < product.n {
                         true => Some(product.part(rows.clone(), cols.end..product.n)),
                         false => next_product,
@@ -93,14 +97,23 @@ impl Blocked {
                 false => part.m,
             };
             let block_prefetchers = tiles.prefetchers.len();
-            for rows in blocks(part.m, if packs_a || finishes { self.mc } else { rows_per_poll }) {
+            let has_chunks = packs_a || finishes || part.mask.is_some();
+            for rows in blocks(part.m, if has_chunks { self.mc } else { rows_per_poll }) {
                 // The first chunk polls for an interrupt, and so does one chunk in every
                 // `rows_per_poll` rows.
                 if watch.is_active() && rows.start % rows_per_poll < rows.len() && watch.poll() {
                     return;
                 }
-                let chunk = part.part(rows.clone(), 0..part.n);
+                let cols = part.needed_cols(rows.clone());
+                if cols.is_empty() {
+                    continue;
+                }
+                let first_panel = if cols.start == 0 { 0 } else { cols.start / kernels.nr };
+                let chunk = part.part(rows.clone(), first_panel * kernels.nr..cols.end);
                 let mut block = self.block((&chunk, rows.start), &terms, buffers, kernels);
+                if self.packs_b() {
+                    block.b.first = block.b.panel(first_panel);
+                }
                 if let Some(a) = packed_a {
                     block.a = a.first.moved_by(a.block_stride * index as isize).at(rows.start, 0);
                 } else if packs_a {
@@ -119,7 +132,9 @@ impl Blocked {
                 tiles.prefetchers.truncate(block_prefetchers);
                 if finishes {
                     // SAFETY: the sums are now complete, and the caller guarantees the chunk.
-                    unsafe { run_epilogue(kernels, &self.epilogue(&chunk, block.c)) };
+                    unsafe {
+                        run_masked_epilogue(kernels, &self.epilogue(&chunk, block.c), chunk.mask)
+                    };
                 }
             }
         }
@@ -203,6 +218,14 @@ impl Blocked {
             // Each panel is one run of memory.
             let runs = RawMatrix { row_stride: stride, ..first };
             tiles.prefetch(runs, (n.div_ceil(width), k * width), rounds);
+        } else if part.is_interleaved {
+            // Only the contiguous axis is twice as long in memory.
+            let (rows, (len, row_len)) = match first.has_contiguous_rows() {
+                true => (first, (k, n)),
+                false => (first.transposed(), (n, k)),
+            };
+            let rows = RawMatrix { row_stride: 2 * rows.row_stride, ..rows };
+            tiles.prefetch(rows, (len / 2, row_len), rounds);
         } else {
             tiles.prefetch(first, (k, n), rounds);
         }

@@ -102,9 +102,8 @@ impl<'a> SharedA<'a> {
                     unsafe { pack_a(kernels, slab.a.at(row, start), size, target) }
                 });
                 let packed = Some(PackedA { first, block_stride, first_block, blocks });
-                let (sizes, slab) = ([1, slab.m, n], Products::new(slab, &single));
-                let tasks =
-                    in_default_mode(|| Tasks::new(sizes, needs.granularity, threads, cycles));
+                let slab = Products::new(slab, &single);
+                let tasks = Tasks::of(&slab, needs.granularity, threads, cycles);
                 pool::run(threads, tasks.len(), context.watch, &|thread, task| {
                     let (task, workspace) = (tasks.get(task), workspaces.get(thread));
                     // SAFETY: each task has its own part of C, and each thread its own workspace.
