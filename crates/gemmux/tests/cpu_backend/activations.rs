@@ -60,7 +60,7 @@ fn round_to_nearest_even<T: Number>(from_bits: fn(u16) -> T, round: fn(f32) -> T
     for alpha in [1.0, 1.5, 1.0 + ulp / 2.0 + f32::EPSILON] {
         let one = [T::of(1.0)];
         with_each_kernel(
-            &unchanged(&one, &inputs).alpha(alpha.into()),
+            &unchanged(&one, &inputs).alpha(alpha),
             one[0],
             |kernel, results| {
                 for (x, &y) in inputs.iter().zip(results) {
