@@ -18,7 +18,7 @@ pub(crate) trait Memory: Sync {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>>;
 
     /// Calls `work` with the address of `bytes` that are reserved for whatever it queues. A captured
-    /// graph of that work keeps them. `work` may run kernels, but must not call this again.
+    /// graph of that work keeps them. `work` may run kernels, and may call this once more.
     fn with_workspace(&self, bytes: usize, work: &dyn Fn(Address<'_>) -> Result<()>) -> Result<()> {
         work(Address::Device { buffer: &*self.allocate(bytes)?, byte: 0 })
     }

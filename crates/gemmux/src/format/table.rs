@@ -326,10 +326,11 @@ impl DType {
         if let Decoder::Integer(integer) = self.decoder() { Some(integer) } else { None }
     }
 
-    /// The formats that a device serves if its kernels compute in these types.
+    /// The formats that a device serves if its kernels compute in these types. Integers need
+    /// kernels of their own.
     pub(crate) fn served_by(floats: &[Float]) -> Vec<Self> {
         let is_served =
-            |dtype: &Self| dtype.is_real_float() && floats.contains(&dtype.decodes_to()[0]);
+            |dtype: &Self| !dtype.is_integer() && floats.contains(&dtype.decodes_to()[0]);
         Self::ALL.iter().copied().filter(is_served).collect()
     }
 }

@@ -76,6 +76,8 @@ pub(crate) struct Triangular {
     pub rest: Rest,
     /// Whether the diagonal's imaginary parts become 0, and a mirror conjugates.
     pub is_hermitian: bool,
+    /// Whether B holds the values of A's transpose, so that one prepared copy can serve as both.
+    pub shares_operand: bool,
     /// The triangle is made of blocks of this many rows and columns, which hold the parts of one
     /// complex number where a real product stands for a complex one.
     pub block: [u8; 2],
@@ -94,7 +96,7 @@ pub(crate) enum Rest {
 
 impl Triangular {
     pub fn new(side: Triangle, rest: Rest, is_hermitian: bool) -> Self {
-        Self { side, rest, is_hermitian, block: [1; 2] }
+        Self { side, rest, is_hermitian, shares_operand: false, block: [1; 2] }
     }
 
     pub fn transposed(self) -> Self {
@@ -169,21 +171,23 @@ impl Problem {
     pub fn triangle_if_aliased(&self, alpha: Complex64) -> Option<Triangular> {
         let is_adjoint =
             matches!(self.domain, Domain::Complex { conjugated: [a, b, _], .. } if a != b);
-        let is_symmetric = self.b == self.a.transposed()
+        let is_transpose = self.b == self.a.transposed()
             && self.a_format == self.b_format
             && self.batch.axes().iter().all(|axis| axis.a == axis.b)
-            && !(self.epilogue.reads_c || self.epilogue.bias.is_some())
-            && !(self.b_is_packed || self.is_quantised() || self.k() == 0)
+            && !(self.b_is_packed || self.is_quantised() || self.k() == 0);
+        let is_symmetric = !(self.epilogue.reads_c || self.epilogue.bias.is_some())
             && if is_adjoint { alpha.im == 0.0 } else { self.m() > 1 };
         // Kernels write along C's contiguous axis, and are fastest from the start of that axis.
         let side = if self.c.has_contiguous_rows() { Triangle::Lower } else { Triangle::Upper };
-        match self.triangle {
-            _ if !is_symmetric => self.triangle,
+        let triangle = match self.triangle {
+            _ if !is_transpose => return self.triangle,
             Some(it) if it.rest == Rest::Kept => {
-                Some(Triangular { is_hermitian: it.is_hermitian || is_adjoint, ..it })
+                Triangular { is_hermitian: it.is_hermitian || (is_adjoint && is_symmetric), ..it }
             }
-            _ => Some(Triangular::new(side, Rest::Mirrored, is_adjoint)),
-        }
+            _ if is_symmetric => Triangular::new(side, Rest::Mirrored, is_adjoint),
+            _ => return None,
+        };
+        Some(Triangular { shares_operand: self.domain == Domain::Real, ..triangle })
     }
 
     /// Whether the product has real floats and no triangle.

@@ -37,12 +37,6 @@ pub(crate) unsafe fn complete(
     problem: &Problem,
     c: Address<'_>,
 ) -> Result<()> {
-    if device.memory().is_some()
-        && !device.info().dtypes.contains(&crate::DType::C64)
-        && problem.triangle.is_some_and(|it| it.rest == Rest::Mirrored)
-    {
-        return Ok(());
-    }
     let Some(Triangular { side, rest, is_hermitian, .. }) = problem.triangle else { return Ok(()) };
     let (space, dtype) = (Space::of(problem), problem.dtype(Role::C).expect("C is always written"));
     let (mut lens, strides) = (space.lens, space.strides[Role::C as usize]);

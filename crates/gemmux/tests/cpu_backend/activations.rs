@@ -59,17 +59,13 @@ fn round_to_nearest_even<T: Number>(from_bits: fn(u16) -> T, round: fn(f32) -> T
     let inputs: Vec<_> = (0..=u16::MAX).step_by(3).map(from_bits).collect();
     for alpha in [1.0, 1.5, 1.0 + ulp / 2.0 + f32::EPSILON] {
         let one = [T::of(1.0)];
-        with_each_kernel(
-            &unchanged(&one, &inputs).alpha(alpha),
-            one[0],
-            |kernel, results| {
-                for (x, &y) in inputs.iter().zip(results) {
-                    let wanted = round(x.value() as f32 * alpha);
-                    let are_nan = y.value().is_nan() && wanted.value().is_nan();
-                    assert!(y == wanted || are_nan, "{kernel}: {alpha} * {x} is {y}, not {wanted}");
-                }
-            },
-        );
+        with_each_kernel(&unchanged(&one, &inputs).alpha(alpha), one[0], |kernel, results| {
+            for (x, &y) in inputs.iter().zip(results) {
+                let wanted = round(x.value() as f32 * alpha);
+                let are_nan = y.value().is_nan() && wanted.value().is_nan();
+                assert!(y == wanted || are_nan, "{kernel}: {alpha} * {x} is {y}, not {wanted}");
+            }
+        });
     }
 }
 

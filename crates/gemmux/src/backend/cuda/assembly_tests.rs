@@ -88,6 +88,10 @@ fn kernels(gpu: &Gpu, variants: usize) -> Vec<(String, Source)> {
     kernels.extend(quantised.into_iter().filter(|&(_, source)| seen.insert(source)));
     kernels.extend(dequantising_kernels(gpu));
     assert_eq!(Vec::from_iter(covered), names(gpu));
+    use DType::{Bf16, C64, C128, F16, F32, F64};
+    for types in [[F16, F16], [F32, Bf16], [F64, F64], [Bf16, C64], [C64, C64], [C64, C128]] {
+        kernels.push(("combine".into(), super::combination::source(types)));
+    }
     for source in DType::real_floats() {
         let kernel = |&target| conversion::source(source, target);
         kernels.extend(source.decodes_to().iter().map(|target| ("convert".into(), kernel(target))));

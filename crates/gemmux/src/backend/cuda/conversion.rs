@@ -48,12 +48,23 @@ pub(super) unsafe fn queue(
     conversion: &Conversion,
     addresses: [Address<'_>; 2],
 ) -> Result<()> {
+    // SAFETY: the caller's contract, and the launches reach only the conversion's elements.
+    unsafe { queue_all(stream, module, launches(*conversion, addresses.map(device_address))) }
+}
+
+/// # Safety
+/// Each launch's arguments must suit the module, and reach only valid elements.
+pub(super) unsafe fn queue_all(
+    stream: &Stream,
+    module: &Module,
+    launches: Vec<Arguments>,
+) -> Result<()> {
     let current = stream.enter()?;
     if stream.capture(&current)?.is_some() {
         module.note_capture();
     }
-    for arguments in launches(*conversion, addresses.map(device_address)) {
-        // SAFETY: the caller's contract, and the launches reach only the conversion's elements.
+    for arguments in launches {
+        // SAFETY: the caller's contract.
         unsafe { stream.launch(&current, module, arguments.blocks, &[arguments], &[])? };
     }
     Ok(())

@@ -9,14 +9,14 @@ use super::prepared::Prepared;
 use super::queue::Queue;
 use super::select::{CudaCatalogue, MAX_AXIS_LEN};
 use super::workspace::{CudaAllocator, WorkspaceKind, Workspaces};
-use super::{conversion, dequantisation, foreign_address, precompile};
+use super::{combination, conversion, dequantisation, foreign_address, precompile};
 use crate::backend::ranking::rank;
 use crate::backend::{
     Address, Backend, Buffer, DeviceInfo, DeviceKind, DeviceUsage, Kernel, Link, Memory, Operands,
     Ranking, StagingBuffer, not_a_candidate,
 };
 use crate::error::{ErrorKind, Result, bail};
-use crate::format::{Conversion, DType, Dequantisation, Float};
+use crate::format::{Combination, Conversion, DType, Dequantisation, Float};
 use crate::host::float::in_default_mode;
 use crate::host::fork;
 use crate::problem::{Problem, Role};
@@ -255,6 +255,16 @@ impl Backend for CudaDevice {
         unsafe { self.run(&*self.prepared(problem, None)?, false, operands) }
     }
 
+    unsafe fn combine(&self, job: &Combination, from: Address<'_>, to: Address<'_>) -> Result<()> {
+        let stream = &self.queue()?.stream;
+        let module = in_default_mode(|| {
+            self.shared.known_answers.require_combination(self.card(), job.types)?;
+            stream.context.module(&combination::source(job.types))
+        })?;
+        // SAFETY: the caller's contract, and the module is for these two types.
+        unsafe { combination::queue(stream, &module, job, [from, to]) }
+    }
+
     unsafe fn convert(
         &self,
         conversion: &Conversion,
@@ -304,8 +314,8 @@ impl Memory for CudaDevice {
     fn with_workspace(&self, bytes: usize, work: &dyn Fn(Address<'_>) -> Result<()>) -> Result<()> {
         let queue = self.queue()?;
         let capture = queue.stream.capture(&queue.stream.enter()?)?;
-        queue.with_workspace(WorkspaceKind::Rewrite, bytes, capture.as_ref(), &|at| {
-            work(foreign_address(at))
+        WorkspaceKind::within_rewrite(|kind| {
+            queue.with_workspace(kind, bytes, capture.as_ref(), &|at| work(foreign_address(at)))
         })
     }
 

@@ -85,6 +85,24 @@ impl KnownAnswers {
         self.conversions.require((&source, name), || identity(card, &[source]), test)
     }
 
+    /// Succeeds if the kernel that combines these two types may be used.
+    pub fn require_combination(&self, card: &Card, types: [crate::DType; 2]) -> Result<()> {
+        let source = super::combination::source(types);
+        let test = || {
+            let (queue, module) = (self.queue(card)?, card.context()?.module(&source)?);
+            known_answer::run_combination(
+                types,
+                &|bytes| allocate(queue, bytes),
+                &|job, from, to| {
+                    // SAFETY: the buffers are the test's own, and hold every element of the job.
+                    unsafe { super::combination::queue(&queue.stream, &module, job, [from, to]) }
+                },
+            )
+        };
+        let name = format_args!("combine-{}-{}", types[0], types[1]);
+        self.conversions.require((&source, name), || identity(card, &[source]), test)
+    }
+
     /// Succeeds if the kernel for this job's encoding and type may be used.
     pub fn require_dequantisation(&self, card: &Card, real: &Dequantisation) -> Result<()> {
         let source = dequantisation::source(real.source.layout, real.target);

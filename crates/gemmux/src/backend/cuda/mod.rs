@@ -7,6 +7,7 @@
 
 #[cfg(test)]
 mod assembly_tests;
+mod combination;
 mod conversion;
 mod dequantisation;
 mod device;

@@ -7,6 +7,7 @@
 //! A [rewrite](crate::rewrite) holds its workspace while its kernels take theirs. The two therefore
 //! have separate slots, and a thread always locks a rewrite's slot before a kernel's.
 
+use std::cell::Cell;
 use std::num::NonZero;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -49,12 +50,29 @@ pub unsafe trait CudaAllocator: Send + Sync {
 #[derive(Clone, Copy)]
 pub(super) enum WorkspaceKind {
     Rewrite,
+    /// A rewrite of a problem that another rewrite has made.
+    InnerRewrite,
     Kernel,
+}
+
+impl WorkspaceKind {
+    /// Runs a rewrite, given its kind, which depends on whether this thread is inside another.
+    pub fn within_rewrite<R>(work: impl FnOnce(Self) -> R) -> R {
+        thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
+        struct Restore(bool);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                IS_INSIDE.set(self.0);
+            }
+        }
+        let was_inside = Restore(IS_INSIDE.replace(true));
+        work(if was_inside.0 { Self::InnerRewrite } else { Self::Rewrite })
+    }
 }
 
 pub(super) struct Workspaces {
     /// Each [`WorkspaceKind`] has its own set of slots.
-    sets: [Slots; 2],
+    sets: [Slots; 3],
     /// Large workspaces go back to this pool after each product. On a GPU without pools, their
     /// slots keep them.
     pool: OnceLock<Option<MemoryPool>>,
@@ -150,10 +168,13 @@ impl Workspaces {
 
     /// Gives back all the memory that no graph owns, after the work that uses it.
     pub fn release(&self) {
-        let [rewrites, kernels] =
+        let [rewrites, inner, kernels] =
             self.sets.each_ref().map(|set| set.small.iter().chain(&set.large));
         // A rewrite's slot that is locked is skipped, because this very thread may hold it.
-        rewrites.filter_map(|slot| slot.try_lock().ok()).for_each(|mut slot| slot.release());
+        rewrites
+            .chain(inner)
+            .filter_map(|slot| slot.try_lock().ok())
+            .for_each(|mut slot| slot.release());
         kernels.for_each(|slot| lock(slot).release());
         if let Some(Some(pool)) = self.pool.get() {
             pool.release_idle();

@@ -1,9 +1,13 @@
 //! What the GPU back ends have in common.
 
+mod combine;
 mod grid_batch;
 mod pool;
 mod split_k;
 
+pub(super) use combine::CombineArguments;
+#[cfg(feature = "cuda")]
+pub(super) use combine::Step;
 pub(super) use grid_batch::GridBatch;
 pub(super) use pool::{Pool, Pooled};
 pub(super) use split_k::SplitK;

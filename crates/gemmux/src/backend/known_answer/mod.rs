@@ -4,6 +4,7 @@
 //! A back end makes a small problem that runs the very same compiled code as the real one, [`run`]
 //! tests the kernel on it, and [`Verdicts`] caches the outcome in memory and on disk.
 
+mod combination;
 mod conversion;
 mod dequantisation;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod tests;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
+pub(super) use combination::run_combination;
 pub(super) use conversion::run_conversion;
 pub(super) use dequantisation::run_dequantisation;
 pub(super) use product::run;

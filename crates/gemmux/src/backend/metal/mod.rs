@@ -38,7 +38,7 @@ use super::{
     Ranking,
 };
 use crate::error::Result;
-use crate::format::{Conversion, Dequantisation, Float};
+use crate::format::{Combination, Conversion, Dequantisation, Float};
 use crate::problem::{Problem, Role};
 
 struct Metal<D: Driver> {
@@ -117,6 +117,11 @@ impl<D: Driver> Backend for Metal<D> {
     unsafe fn convert(&self, what: &Conversion, source: Address, target: Address) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe { self.shaders.convert(&self.stream, what, [source, target]) }
+    }
+
+    unsafe fn combine(&self, job: &Combination, from: Address, to: Address) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.shaders.combine(&self.stream, job, [from, to]) }
     }
 
     unsafe fn dequantise(&self, job: &Dequantisation, from: Address, to: Address) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::backend::{
     Ranking, StagingBuffer,
 };
 use crate::error::Result;
-use crate::format::{Conversion, DType, Dequantisation, Float};
+use crate::format::{Combination, Conversion, DType, Dequantisation, Float};
 use crate::problem::{Problem, Role};
 use crate::sync::lock;
 
@@ -97,6 +97,11 @@ impl Backend for OpenClDevice {
     unsafe fn convert(&self, what: &Conversion, source: Address, target: Address) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe { self.shaders.convert(self.queue()?, what, [source, target]) }
+    }
+
+    unsafe fn combine(&self, job: &Combination, from: Address, to: Address) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.shaders.combine(self.queue()?, job, [from, to]) }
     }
 
     unsafe fn dequantise(&self, job: &Dequantisation, from: Address, to: Address) -> Result<()> {

@@ -97,7 +97,7 @@ fn locate<D: Driver>(address: Address<'_>, element_bytes: usize) -> Result<(&D::
 }
 
 impl<D: Driver> Pass<D> {
-    fn elementwise(
+    pub(super) fn elementwise(
         shaders: &Shaders<D>,
         driver: &D,
         (method, input): (Method, Float),

@@ -4,6 +4,7 @@
 //! [`Plan`]s. [`Shaders`] compiles, tests and launches them through the back end's [`Driver`].
 //! docs/shaders.md describes the kernels, and what a back end supplies.
 
+mod combine;
 mod hardware;
 mod known_answers;
 mod launch;

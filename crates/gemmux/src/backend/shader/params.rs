@@ -2,8 +2,8 @@
 
 use super::weights::Weights;
 use super::{Method, Plan};
-use crate::backend::gpu::GridBatch;
-use crate::format::{Conversion, Dequantisation, Float};
+use crate::backend::gpu::{CombineArguments, GridBatch};
+use crate::format::{Combination, Conversion, Dequantisation, Float};
 use crate::problem::{Activation, Alignment, BatchAxis, Bias, Matrix, Problem};
 
 #[derive(Clone, Copy, Default)]
@@ -36,6 +36,10 @@ pub(crate) struct Params {
     lanes: i32,
     activation: i32,
     weights: Weights,
+    combining: CombineArguments,
+    /// 1 if only the lower triangle is needed, or -1 for the upper. Then its blocks' rows and
+    /// columns as powers of two, and padding.
+    triangle: [i32; 4],
 }
 
 /// Whether a matrix is best read down its columns.
@@ -153,6 +157,11 @@ impl Params {
     pub(super) fn multiply(plan: &Plan, grid: &GridBatch) -> Self {
         let problem = &*plan.problem;
         let mut params = Self::unsplit(problem, grid, plan.program.method, plan.lanes);
+        if let Some(triangle) = problem.triangle {
+            let [rows, cols] = triangle.block.map(|len| len.ilog2() as i32);
+            params.triangle =
+                [if triangle.side == crate::Triangle::Lower { 1 } else { -1 }, rows, cols, 0];
+        }
         if let Some(weights) = problem.quantised[1] {
             params.operands[1] = Operand::default();
             params.weights = Weights::new(weights.layout, [0, 0]);
@@ -192,6 +201,28 @@ impl Params {
             sizes: [m, n, 0].map(|size| size as i64),
             counts: [n.div_ceil(4), m, matrices, 1, 1].map(|count| count as i64),
             lanes: 1,
+            ..Self::default()
+        }
+    }
+
+    /// A combination's strides count the parts of complex numbers, and B's are the twins' offsets.
+    pub(super) fn combine(job: &Combination) -> Self {
+        let (unused, [n, m, matrices]) = (Operand::default(), job.lens);
+        let in_parts =
+            |side: usize, stride: isize| (stride as i64) << u8::from(job.types[side].is_complex());
+        let [source, target] = [0, 1].map(|side| {
+            let [col_stride, row_stride, inner_stride] =
+                job.strides[side].map(|it| in_parts(side, it));
+            Operand { col_stride, row_stride, inner_stride, ..unused }
+        });
+        let [row_stride, col_stride] =
+            [0, 1].map(|side| job.twins[side].map_or(0, |(offset, _)| in_parts(side, offset)));
+        Self {
+            operands: [source, Operand { row_stride, col_stride, ..unused }, target, unused],
+            sizes: [m, n, 0].map(|size| size as i64),
+            counts: [n.div_ceil(4), m.div_ceil(4), matrices, 1, 1].map(|count| count as i64),
+            lanes: 1,
+            combining: CombineArguments::new(job),
             ..Self::default()
         }
     }

@@ -47,6 +47,8 @@ pub(crate) enum Method {
     Convert(DType),
     /// The decoding of quantised weights, in any encoding, to the program's input type.
     Dequantise,
+    /// The combination of these two types, the second of which has the program's input as its parts.
+    Combine([DType; 2]),
 }
 
 /// All that one compilation depends on.
@@ -74,7 +76,7 @@ impl Method {
         match self {
             Self::Tile(tile) => [tile.m, tile.n, tile.k],
             Self::Gemv { rows } | Self::Direct { rows } => [rows, 4, 4],
-            Self::Dequantise => [4, 4, 1],
+            Self::Dequantise | Self::Combine(_) => [4, 4, 1],
             Self::Reduce | Self::Epilogue | Self::Convert(_) => [1, 4, 1],
         }
     }
@@ -106,6 +108,7 @@ impl fmt::Display for Method {
             Self::Epilogue => f.write_str("epilogue"),
             Self::Convert(source) => write!(f, "convert_{source}"),
             Self::Dequantise => f.write_str("dequantise"),
+            Self::Combine([source, target]) => write!(f, "combine_{source}_{target}"),
         }
     }
 }
@@ -140,7 +143,10 @@ impl Program {
             Method::Gemv { .. } | Method::Reduce | Method::Epilogue => {
                 self.threads * self.method.thread_sums()
             }
-            Method::Direct { .. } | Method::Convert(_) | Method::Dequantise => 0,
+            Method::Direct { .. }
+            | Method::Convert(_)
+            | Method::Dequantise
+            | Method::Combine(_) => 0,
         };
         sums * self.input.accumulator().size()
     }
@@ -193,6 +199,10 @@ impl Program {
                 files!("convert.h")
             }
             Method::Dequantise => files!("dequantise.h"),
+            Method::Combine(types) => {
+                defines.extend(super::combine::defines(types));
+                files!("combine.h")
+            }
         };
         let mut decoder = "";
         if self.decoding.is_some() || self.method == Method::Dequantise {

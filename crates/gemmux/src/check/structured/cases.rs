@@ -10,10 +10,13 @@ use crate::problem::{Options, Precision, Triangle};
 use crate::tensor::Layout;
 
 /// Each group with the number of its cases.
-const GROUPS: [(&str, usize); 3] = [(COMPLEX, 360), (INTEGERS, 240), (TRIANGLES, 360)];
+const GROUPS: [(&str, usize); 4] =
+    [(COMPLEX, 360), (INTEGERS, 240), (TRIANGLES, 360), (LARGE_TRIANGLES, 16)];
 const COMPLEX: &str = "complex";
 const INTEGERS: &str = "integers";
 const TRIANGLES: &str = "triangles";
+/// Triangles of several rows of a GPU's largest tiles, which run on every kernel.
+pub(crate) const LARGE_TRIANGLES: &str = "large-triangles";
 
 /// An array's place in a buffer of its own.
 #[derive(Clone, Copy, Debug)]
@@ -87,6 +90,7 @@ fn types(group: &str, random: &mut Random) -> [DType; 4] {
     use DType::{Bf16, C64, C128, F8E4M3, F16, F32, F64, I8, I64};
     let (usual, is_mixed): (&[_], _) = match group {
         COMPLEX => (&[C64, C64, C128], random.one_in(3)),
+        LARGE_TRIANGLES => (&[F32, F32, F32, C64, C64, F64, Bf16], false),
         INTEGERS => (DType::ALL, random.one_in(2)),
         _ => (&[F32, F32, F64, F16, Bf16, F8E4M3, C64, C64, C128, I8, I64], random.one_in(8)),
     };
@@ -109,6 +113,7 @@ impl Case {
         let random = &mut Random::new(group.len() as u64, number);
         let [a_type, b_type, c_type, bias_type] = types(group, random);
         let longest = match number % 12 {
+            _ if group == LARGE_TRIANGLES => [900, 900, 400],
             0 => [140, 140, 300],
             1 => [3, 300, 300],
             2 => [300, 3, 300],
@@ -119,9 +124,9 @@ impl Case {
         };
         let [m, mut n, mut k] =
             longest.map(|len: usize| len - random.below(if len > 40 { len / 3 } else { len }));
-        let is_triangular = group == TRIANGLES;
+        let is_triangular = group == TRIANGLES || group == LARGE_TRIANGLES;
         if is_triangular {
-            (n, k) = (m, if m > 140 { k.min(60) } else { k });
+            (n, k) = (m, if m > 140 && group == TRIANGLES { k.min(60) } else { k });
         }
         let k = if random.one_in(25) { 0 } else { k };
         let batches = [[1, 1], [1, 1], [1, 3], [2, 1], [2, 3]];

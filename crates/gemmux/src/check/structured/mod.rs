@@ -6,13 +6,13 @@ mod reference;
 
 use std::sync::Arc;
 
-pub(super) use cases::{Case, all};
+pub(super) use cases::{Case, LARGE_TRIANGLES, all};
 use reference::Reference;
 
 use crate::api::{AnyTensor, Device};
 use crate::backend::{Address, Backend};
 use crate::error::Result;
-use crate::problem::Problem;
+use crate::problem::Alignment;
 use crate::rewrite;
 use crate::schedule::{Array, Call};
 
@@ -36,22 +36,34 @@ impl Case {
     }
 
     /// The kernels to run the case on. A GPU's real kernels have cases of their own and take long to
-    /// compile, so it gets only its own choice.
+    /// compile, so it gets only its own choice, and for a triangle of several tiles one more.
     pub fn kernels(&self, device: &dyn Backend) -> Result<Vec<String>> {
         let starts = [0, 1, 2, 3].map(|role| Address::NULL.moved_by(role << 30));
-        let problem: Problem = self.with_call(&starts, |call| call.problem())?;
+        let mut problem = self.with_call(&starts, |call| call.problem())?;
+        if device.memory().is_some() {
+            let [a, b, c] = self
+                .arrays
+                .map(|it| 1 << ((it.origin * it.dtype.size()) | Alignment::MAX).trailing_zeros());
+            problem.alignment = Alignment { a, b, c };
+        }
         let types = [self.arrays[0].dtype, self.arrays[1].dtype, problem.required_dtype()];
         if !types.iter().all(|it| device.info().dtypes.contains(it))
             || device.accuracy_exceptions().sums_in_f16
         {
             return Ok(Vec::new());
         }
-        let count = if self.is_cut || !device.abilities().expands_complex { 1 } else { usize::MAX };
-        Ok(rewrite::candidates(device, &problem)
-            .into_iter()
-            .take(count)
-            .map(|it| it.name)
-            .collect())
+        let mut names =
+            Vec::from_iter(rewrite::candidates(device, &problem).into_iter().map(|it| it.name));
+        if self.is_cut || (!device.abilities().expands_complex && self.group != LARGE_TRIANGLES) {
+            let has_several_tiles = problem.triangle.is_some() && problem.m() > 64 && !self.is_cut;
+            let other = if has_several_tiles { self.number / 12 % names.len().max(1) } else { 0 };
+            names = (0..)
+                .zip(names)
+                .filter(|(rank, _)| [0, other].contains(rank))
+                .map(|it| it.1)
+                .collect();
+        }
+        Ok(names)
     }
 
     /// Runs the case on each kernel, and says what is wrong with each result. `own_choice` runs

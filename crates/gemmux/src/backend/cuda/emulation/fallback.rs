@@ -79,7 +79,7 @@ impl FallbackFlags<'_> {
             let threads = TileThreads { shared, barrier: self.barrier() };
             let (first_item, item_step) = scheduler.items_of(shape, warpgroup);
             for_each(first_item, Tile::items(), item_step, |item| {
-                let tile = Tile::locate(item);
+                let tile = Tile::locate_in_triangle(item);
                 let (flag, is_inside) = self.flag_of(&tile);
                 // This barrier also waits for the threads that still read the previous tile.
                 let is_set = threads.barrier.any(load(flag, 4, is_inside)[0].above(0));

@@ -31,6 +31,17 @@ struct SplitOperand {
     convert: Launch,
 }
 
+impl SplitOperand {
+    /// A's planes as those of B. B keeps its jobs, with no blocks, so that the kernels are those of
+    /// any other product.
+    fn reused(&self, builder: &mut Builder<'_>) -> Self {
+        let strips = &mut builder.choices.emulation.strips;
+        strips[1] = strips[0];
+        let idle = |job: &Launch| Launch { blocks: 0, arrays: [None; Slot::COUNT], ..job.clone() };
+        Self { measure: self.measure.as_ref().map(idle), convert: idle(&self.convert), ..*self }
+    }
+}
+
 /// The family's promotion intervals, the fastest first. There are none unless it emulates.
 fn intervals(family: Family) -> &'static [u32] {
     match family {
@@ -69,7 +80,10 @@ pub(crate) fn add_launches(builder: &mut Builder<'_>, product: &Product) -> Opti
     let is_enough = |&interval: &u32| accuracy_rule(product, gpu)(interval, parts);
     *chosen = Some(chosen.or_else(|| intervals(family).iter().copied().find(is_enough))?);
     let a = split_operand(builder, product, 0)?;
-    let b = split_operand(builder, product, 1)?;
+    let b = match product.triangle.is_some_and(|it| it.shares_operand) {
+        true => a.reused(builder),
+        false => split_operand(builder, product, 1)?,
+    };
     builder.push_together([a.measure, b.measure])?;
     builder.push_together([Some(a.convert), Some(b.convert)])?;
 

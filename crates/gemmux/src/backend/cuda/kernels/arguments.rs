@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use super::quantised::WeightArguments;
 use super::{Raster, Tile};
 use crate::backend::cuda::ptx::*;
+use crate::backend::gpu::CombineArguments;
 use crate::format::Float;
 
 /// The arrays that a kernel may use.
@@ -41,6 +42,7 @@ pub(crate) struct Arguments {
     /// The blocks of this job, which may share the grid with a second job.
     pub blocks: u32,
     pub raster: Raster,
+    pub combination: CombineArguments,
     /// The layout of B, if it is quantised.
     pub weights: WeightArguments,
     /// The corner of the rectangle of weights that is decoded.

@@ -7,6 +7,7 @@
 mod access;
 mod activation;
 mod arguments;
+pub(super) mod combine;
 pub(super) mod convert;
 pub(super) mod direct;
 mod epilogue;
@@ -30,6 +31,7 @@ pub(super) enum Spec {
     Direct(direct::Spec),
     Repack(repack::Spec),
     Split(split::Spec),
+    Combine(combine::Spec),
     Convert(convert::Spec),
     Quantised(quantised::Spec),
     Gather(gather::Spec),
@@ -54,6 +56,7 @@ impl Spec {
             Self::Direct(spec) => spec.block(),
             Self::Repack(_) => repack::BLOCK,
             Self::Split(spec) => spec.block(),
+            Self::Combine(_) => combine::BLOCK,
             Self::Convert(_) => convert::BLOCK,
             Self::Quantised(spec) => spec.block(),
             Self::Gather(_) => gather::BLOCK,
@@ -74,6 +77,7 @@ impl Spec {
             Self::Direct(spec) => direct::generate(spec),
             Self::Repack(spec) => repack::generate(spec, block),
             Self::Split(spec) => split::generate(spec, block),
+            Self::Combine(spec) => combine::generate(spec, block),
             Self::Convert(spec) => convert::generate(spec, block),
             Self::Quantised(spec) => quantised::generate(spec),
             Self::Gather(spec) => gather::generate(spec, block),
@@ -91,6 +95,7 @@ impl Source {
             Spec::Direct(_) => "gemmux_direct",
             Spec::Repack(_) => "gemmux_repack",
             Spec::Split(_) => "gemmux_split",
+            Spec::Combine(_) => "gemmux_combine",
             Spec::Convert(_) => "gemmux_convert",
             Spec::Quantised(_) => "gemmux_quantised",
             Spec::Gather(_) => "gemmux_gather",

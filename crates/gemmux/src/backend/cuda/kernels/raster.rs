@@ -65,6 +65,17 @@ pub(crate) struct Raster {
     band_tiles: Divisor,
     band_rows: Divisor,
     last_band_rows: Divisor,
+    fold: Fold,
+}
+
+/// A lower triangle of tiles as a rectangle: each long row is followed by a short one, backwards.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+struct Fold {
+    /// Each row of tiles has this many more than the one above. Without a triangle, it is 0.
+    slope: u32,
+    rows: u32,
+    last_col: u32,
 }
 
 impl Raster {
@@ -90,6 +101,23 @@ impl Raster {
             band_tiles: Divisor::new(band_rows * cols),
             band_rows: Divisor::new(band_rows),
             last_band_rows: Divisor::new(rows % band_rows),
+            fold: Fold::default(),
+        })
+    }
+
+    /// As [`new`](Self::new), for only the first `slope * (row + 1)` tiles of each row. Where the
+    /// last row has fewer, its last tile is repeated.
+    pub fn triangular(
+        [rows, cols]: [usize; 2],
+        slope: usize,
+        band_rows: usize,
+        parts: usize,
+        batch: [usize; 2],
+    ) -> Option<Self> {
+        let folded = Self::new([rows.div_ceil(2), slope * (rows | 1)], band_rows, parts, batch)?;
+        Some(Self {
+            fold: Fold { slope: slope as u32, rows: rows as u32, last_col: cols as u32 - 1 },
+            ..folded
         })
     }
 }
@@ -123,6 +151,20 @@ impl Tile {
             (divisor!(band_rows), band.below(argument!(raster.whole_bands)));
         let (col, row) = band_rows.or_else(is_whole, divisor!(last_band_rows)).divide(in_band);
         Self { row: band * band_rows.value + row, col, part, inner, outer }
+    }
+
+    /// As [`locate`](Self::locate), in a kernel whose raster may be [triangular](Raster::triangular).
+    pub fn locate_in_triangle(item: Word) -> Self {
+        let (tile, slope, rows) =
+            (Self::locate(item), argument!(raster.fold.slope), argument!(raster.fold.rows));
+        let is_long = tile.col.below(slope * (rows - tile.row));
+        let row = is_long.select(rows - tile.row - 1, tile.row - (rows & 1));
+        let col = is_long.select(
+            tile.col.min(argument!(raster.fold.last_col)),
+            slope * (rows | 1) - tile.col - 1,
+        );
+        let is_folded = slope.above(0);
+        Self { row: is_folded.select(row, tile.row), col: is_folded.select(col, tile.col), ..tile }
     }
 
     /// The start and the end of the tile's part of k.

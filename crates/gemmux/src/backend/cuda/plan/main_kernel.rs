@@ -4,7 +4,7 @@ use super::{Builder, Family, Launch, Map, Parts, Product};
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::{self, Unit};
 use crate::backend::cuda::kernels::wgmma::{self, Method, Store};
-use crate::backend::cuda::kernels::{Major, Slot, Spec, direct};
+use crate::backend::cuda::kernels::{Major, Raster, Slot, Spec, direct};
 use crate::backend::cuda::ptx::Target;
 use crate::backend::gpu::waves;
 use crate::format::Float;
@@ -23,6 +23,12 @@ impl Builder<'_> {
         let band_rows = band_rows(self.gpu, product, family, tiles);
         let mut launch =
             Launch::new(spec, [m, n, product.k()], tiles, band_rows, parts, product.batch)?;
+        let can_fold = matches!(spec, Spec::Wgmma(_) | Spec::Pipelined(_));
+        if let Some(slope) = product.slope([rows, cols]).filter(|_| can_fold) {
+            launch.raster =
+                Raster::triangular(tiles, slope, band_rows, parts.count, product.batch)?;
+            launch.blocks = launch.raster.items;
+        }
         launch.is_scaled = product.is_scaled;
         launch.arrays[Slot::Bias as usize] = product.bias;
         Some(launch.with(Slot::A, a).with(Slot::B, b).with(Slot::C, product.c))

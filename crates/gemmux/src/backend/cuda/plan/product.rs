@@ -2,6 +2,7 @@
 
 use crate::backend::cuda::kernels::{Access, BiasKind, EpilogueSpec, Major, MatrixArguments};
 use crate::format::{Float, Quantisation};
+use crate::problem::Triangular;
 use crate::problem::{Activation, Alignment, BatchAxis, Matrix, Problem};
 
 /// The memory that an array is in.
@@ -47,6 +48,8 @@ pub(crate) struct Product {
     pub activation: Option<Activation>,
     /// The rows, columns and number of matrices of C, before any cut into panels.
     pub whole_c: [usize; 3],
+    /// The part of C that is needed, if that is not all.
+    pub triangle: Option<Triangular>,
 }
 
 impl Array {
@@ -199,6 +202,7 @@ impl Product {
             reads_c: epilogue.reads_c,
             activation: epilogue.activation,
             whole_c: [problem.m(), problem.n(), axes[0].len.saturating_mul(axes[1].len)],
+            triangle: problem.triangle,
         }
     }
 
@@ -226,8 +230,22 @@ impl Product {
             quantised: [self.quantised[1], self.quantised[0]],
             c: self.c.transposed(),
             bias: self.bias.map(Array::transposed),
+            triangle: self.triangle.map(Triangular::transposed),
             ..*self
         }
+    }
+
+    /// How many more tiles of this size each row needs than the one above, if only a lower triangle
+    /// is needed, and computing only those tiles is legal.
+    pub fn slope(&self, [rows, cols]: [usize; 2]) -> Option<usize> {
+        let triangle = self.triangle.filter(|it| it.side == crate::Triangle::Lower)?;
+        let (height, width) =
+            (rows * usize::from(triangle.block[1]), cols * usize::from(triangle.block[0]));
+        let ([m, n], slope) = (self.mn(), height / width);
+        // A tile that is computed twice would add to C twice.
+        let has_no_repeats = slope * m.div_ceil(rows) == n.div_ceil(cols);
+        (height.is_multiple_of(width) && m > rows && (has_no_repeats || !self.reads_c))
+            .then_some(slope)
     }
 
     /// The epilogue of a kernel whose threads hold runs of `run` columns.
@@ -272,7 +290,13 @@ impl Product {
     fn rows(&self, first: usize, count: usize) -> Self {
         let rows = |array: Array| array.rows(first, count);
         let [a, b] = self.operands;
-        Self { operands: [rows(a), b], c: rows(self.c), bias: self.bias.map(rows), ..*self }
+        Self {
+            operands: [rows(a), b],
+            c: rows(self.c),
+            bias: self.bias.map(rows),
+            triangle: None,
+            ..*self
+        }
     }
 
     fn products(&self, axis: usize, first: usize, count: usize) -> Self {

@@ -37,6 +37,7 @@ impl Estimate<'_> {
         let c = self.constants;
         match &self.launch.spec {
             Spec::Wgmma(spec) => self.wgmma(spec),
+            Spec::Combine(_) => unreachable!("a combination is no part of a program"),
             Spec::Pipelined(spec) => self.pipelined(spec),
             Spec::Direct(spec) => self.direct(spec),
             Spec::Split(_) => emulation::split_cycles(self),

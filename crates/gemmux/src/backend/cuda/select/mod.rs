@@ -137,6 +137,7 @@ impl Catalogue for CudaCatalogue {
             (
                 Spec::Repack(_)
                 | Spec::Split(_)
+                | Spec::Combine(_)
                 | Spec::Convert(_)
                 | Spec::Gather(_)
                 | Spec::Dequantise(_),

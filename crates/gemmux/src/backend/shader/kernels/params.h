@@ -26,6 +26,13 @@ typedef struct {
     uint unused;
 } Weights;
 
+// The arguments of combine.h. gpu/combine.rs explains them.
+typedef struct {
+    uint imaginary[4];
+    int band[2];
+    uint steps, unused;
+} Combining;
+
 typedef struct {
     Operand a, b, c, bias;
     long m, n, k;
@@ -40,6 +47,10 @@ typedef struct {
     int lanes;
     int activation;
     Weights weights;
+    Combining combining;
+    // It is 1 if only the lower triangle of C is needed, and -1 for the upper. The triangle is made
+    // of blocks whose rows and columns are 2 to these powers.
+    int triangle, block_rows_log, block_cols_log, unused;
 } Params;
 
 // The coordinates of a tile: its corner in C, its indices in the batch, and its part of k.

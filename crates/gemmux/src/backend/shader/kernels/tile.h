@@ -26,6 +26,13 @@ INLINE Coord coord_of_tile(UNIFORM Params* params, Ids ids) {
     return coord_in_batch(params, row * TILE_M, col * TILE_N, matrix);
 }
 
+// Whether the whole tile lies outside the triangle that is needed.
+INLINE bool is_unneeded(UNIFORM Params* params, const PRIVATE Coord* coord) {
+    const int down = params->block_rows_log, along = params->block_cols_log;
+    if (params->triangle > 0) return coord->col >> along > (coord->row + TILE_M - 1) >> down;
+    return params->triangle < 0 && coord->row >> down > (coord->col + TILE_N - 1) >> along;
+}
+
 // `row` and `col` are those of the thread's first sum in C.
 INLINE void store_tile(UNIFORM Params* params, const PRIVATE Output* output,
                        const PRIVATE Coord* coord, long row, long col, PRIVATE Accumulators* acc) {
@@ -72,7 +79,8 @@ KERNEL(Input, Input) {
     Loader from_b = start_loader(&params, ids, &coord, &params.b, b, coord.col, params.n, TILE_N);
     Input4 next_b[LOADS(TILE_N)];
 #endif
-    long k_left = k_len(&params, &coord);
+    // An unneeded tile sums no terms. PoCL miscompiles a return before a barrier.
+    long k_left = is_unneeded(&params, &coord) ? 0 : k_len(&params, &coord);
     prefetch_panel(&from_a, &params.a, at_most(k_left, TILE_K), next_a, TILE_M);
     PREFETCH_B(at_most(k_left, TILE_K));
 

@@ -86,7 +86,7 @@ impl Shape {
 
     /// The block's work item, and the row and column of C at which its tile starts.
     pub fn locate(&self) -> (Tile, [Word; 2]) {
-        let tile = Tile::locate(block());
+        let tile = Tile::locate_in_triangle(block());
         (tile, [tile.row * self.tile[0], tile.col * self.tile[1]])
     }
 }

@@ -81,7 +81,7 @@ impl<'a> Consumer<'a> {
     pub fn for_each_tile(&self, body: impl FnOnce(Word, &Epilogue, &Corner)) {
         let (spec, shape, warp) = (self.spec, &self.spec.shape, self.warp);
         for_each(self.items.0, Tile::items(), self.items.1, |item| {
-            let tile = Tile::locate(item);
+            let tile = Tile::locate_in_triangle(item);
             let [row, col] = self.scheduler.corner(shape, &tile);
             let row = row + self.first_row + warp % WARPS_PER_WARPGROUP * Spec::CHUNK_ROWS;
             let epilogue = Epilogue::new(spec.epilogue, &tile);

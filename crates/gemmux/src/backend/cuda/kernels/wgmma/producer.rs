@@ -74,7 +74,7 @@ pub(crate) fn batch_position(slot: Slot, tile: &Tile) -> [Word; 2] {
 
 impl Origin {
     fn new(spec: &Spec, scheduler: &TileScheduler, item: Word) -> Self {
-        let tile = Tile::locate(item);
+        let tile = Tile::locate_in_triangle(item);
         Self {
             corner: scheduler.corner(&spec.shape, &tile),
             k: tile.part * argument!(part_len),
