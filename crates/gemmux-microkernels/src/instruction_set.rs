@@ -231,7 +231,7 @@ instruction_set! {
     neon,
     #[target_feature(enable = "neon")],
     is_available: std::arch::is_aarch64_feature_detected!("neon"),
-    pairs: || None,
+    pairs: crate::kernels::pairs::kernels,
     tiles: {1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8], 4: [1 2 3 4 5 6]},
     axpy_rows: [1 2 3 4 5 6],
     dot_rows: [1 2 3 4 5 6],

@@ -14,6 +14,7 @@ mod kernels;
 mod matrix;
 mod prefetch;
 mod simd;
+mod sme;
 mod table;
 
 pub use float::Float;
@@ -30,4 +31,7 @@ pub use kernels::pack::{MIN_PREFETCHING_COLS, SHORT_COLUMN};
 pub use kernels::shuffle::{MAX_SHUFFLE_K, Permutations, ShuffleArgs, ShuffleKernel};
 pub use matrix::{Panels, RawMatrix};
 pub use prefetch::{CACHE_LINE, Prefetcher};
+pub use sme::{MAX_SME_SIDE, SmeArgs, SmeKernel};
+#[cfg(target_arch = "aarch64")]
+pub use sme::{SME_F32, SME_F64};
 pub use table::{Kernels, Microkernels, PairKernels, TypedKernels};

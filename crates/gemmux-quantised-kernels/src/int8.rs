@@ -64,6 +64,24 @@ unsafe fn add_quad<D: Dot, const KIND: usize, const ROWS: usize, const VECTORS: 
 ) {
     // SAFETY: the caller's contract holds.
     unsafe {
+        if const { D::MULTIPLIES_MATRICES && ROWS > 1 } {
+            // An even quad takes the next one with it.
+            if quad % 2 == 0 {
+                for (vector, first) in unit.into_iter().enumerate() {
+                    let quads = [
+                        weights::<D, KIND>(first, quad, table),
+                        weights::<D, KIND>(first, quad + 1, table),
+                    ];
+                    for (pair, [upper, lower]) in sums.as_chunks_mut().0.iter_mut().enumerate() {
+                        let (mut squares, x) =
+                            ([upper[vector], lower[vector]], x.add(quad % 4 * ROWS + 2 * pair));
+                        D::add_matrices(&mut squares, quads, [x, x.add(ROWS)]);
+                        [upper[vector], lower[vector]] = squares;
+                    }
+                }
+            }
+            return;
+        }
         let mut columns = sums[0];
         for (column, first) in columns.iter_mut().zip(unit) {
             *column = weights::<D, KIND>(first, quad, table);
@@ -76,6 +94,19 @@ unsafe fn add_quad<D: Dot, const KIND: usize, const ROWS: usize, const VECTORS: 
                     EXACT => D::exact(*sum, weights, x),
                     _ => D::narrow(*sum, weights, x),
                 };
+            }
+        }
+    }
+}
+
+/// Turns rows of sums into the squares of an instruction that multiplies matrices, or back.
+#[inline(always)]
+unsafe fn exchange_halves<D: Dot, const VECTORS: usize>(sums: &mut [[D::Words; VECTORS]]) {
+    if D::MULTIPLIES_MATRICES {
+        for [upper, lower] in sums.as_chunks_mut().0 {
+            for (upper, lower) in upper.iter_mut().zip(lower) {
+                // SAFETY: the caller answers for the CPU.
+                [*upper, *lower] = unsafe { D::exchange_halves([*upper, *lower]) };
             }
         }
     }
@@ -150,6 +181,7 @@ pub(crate) unsafe fn multiply<
             for (row, sums) in sums.iter_mut().enumerate() {
                 *sums = [zero.constant((*steps.add(row)).initial); VECTORS];
             }
+            exchange_halves::<D, VECTORS>(&mut sums);
             loop {
                 prefetcher.advance();
                 macro_rules! add_quads {
@@ -170,6 +202,7 @@ pub(crate) unsafe fn multiply<
                     break;
                 }
             }
+            exchange_halves::<D, VECTORS>(&mut sums);
             if start == group_end {
                 (group, group_end) = (group + 1, group_end + group_len);
             }

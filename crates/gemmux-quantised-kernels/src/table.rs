@@ -101,6 +101,15 @@ impl Int8 {
     /// The products of this many bytes can't overflow 32 bits.
     pub const MAX_STEP: usize = 1 << 16;
 
+    /// The kernels with `smmla` in place of this instruction, if the CPU has that.
+    pub fn on_matrices(&self) -> Option<&'static Self> {
+        #[cfg(target_arch = "aarch64")]
+        if std::ptr::eq(self, &sdot::KERNELS) && std::arch::is_aarch64_feature_detected!("i8mm") {
+            return Some(&smmla::KERNELS);
+        }
+        None
+    }
+
     /// The kernels for 1, 2, 4 and so on rows of rounded activations, if the weights' numbers are
     /// integers and the instruction repays the rounding.
     pub fn kernels(&self, layout: &TileLayout) -> Option<&'static [Int8Kernel]> {
@@ -256,4 +265,9 @@ int8_kernels! {
 #[cfg(target_arch = "aarch64")]
 int8_kernels! {
     sdot, simd::neon::Sdot, #[target_feature(enable = "neon,dotprod")], rows: [1 2 4] by 4
+}
+
+#[cfg(target_arch = "aarch64")]
+int8_kernels! {
+    smmla, simd::neon::Smmla, #[target_feature(enable = "neon,dotprod,i8mm")], rows: [1 2 4 8] by 2
 }

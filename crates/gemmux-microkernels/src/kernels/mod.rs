@@ -2,6 +2,8 @@
 
 pub mod activation;
 pub mod axpy;
+#[cfg(target_arch = "aarch64")]
+mod bfmmla;
 pub mod complex;
 pub mod convert;
 pub mod dot;
@@ -9,7 +11,7 @@ pub mod epilogue;
 pub mod gemm;
 pub mod integer;
 pub mod pack;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub mod pairs;
 pub mod rank_k;
 pub mod shuffle;

@@ -1,26 +1,35 @@
-//! The `bf16` dot-product instruction of AVX-512, which takes two steps along `k` at once.
+//! The `bf16` instructions of AVX-512 and NEON, which multiply terms in pairs.
 //!
 //! A pair of neighbours along `k` fills one 32-bit lane, so the packed operands look like `f32`
-//! matrices with half the `k`, and the gemm microkernel multiplies them with one instruction
-//! changed.
+//! matrices with half the `k`. AVX-512 runs the gemm microkernel on them with one instruction
+//! changed, and NEON has a microkernel of its own.
 
 use half::bf16;
 
-use super::{gemm, pack};
-use crate::instruction_set::avx512;
-use crate::simd::avx512::F32;
-use crate::{Float, GemmArgs, Kernels, Microkernels, PairKernels, Panels, Prefetcher, RawMatrix};
+use super::pack;
+use crate::{Float, Kernels, Microkernels, PairKernels, Panels, RawMatrix};
+#[cfg(target_arch = "x86_64")]
+use crate::{
+    GemmArgs, Prefetcher, instruction_set::avx512 as set, kernels::gemm, simd::avx512::F32,
+};
+#[cfg(target_arch = "aarch64")]
+use crate::{instruction_set::neon as set, kernels::bfmmla::tiles, simd::neon::F32};
 
-/// The kernels, if a CPU that has the `avx512` set has this instruction too.
+/// The kernels, if a CPU that has the instruction set has this instruction too.
 pub fn kernels() -> Option<&'static PairKernels> {
     static KERNELS: PairKernels = {
-        let mut kernels = Kernels { arithmetic: "vdpbf16ps", terms_per_step: 2, ..avx512::SINGLE };
+        let arithmetic = if cfg!(target_arch = "x86_64") { "vdpbf16ps" } else { "bfmmla" };
+        let mut kernels = Kernels { arithmetic, terms_per_step: 2, ..set::SINGLE };
         kernels.by_type[Float::F32 as usize].as_mut().unwrap().gemm = TILES;
         let of_bf16 = kernels.by_type[Float::Bf16 as usize].as_mut().unwrap();
         (of_bf16.pack_a, of_bf16.pack_b) = (pack_a, pack_b);
         PairKernels { kernels, min_magnitude }
     };
-    is_x86_feature_detected!("avx512bf16").then_some(&KERNELS)
+    #[cfg(target_arch = "x86_64")]
+    let is_available = is_x86_feature_detected!("avx512bf16");
+    #[cfg(target_arch = "aarch64")]
+    let is_available = std::arch::is_aarch64_feature_detected!("bf16");
+    is_available.then_some(&KERNELS)
 }
 
 macro_rules! tiles {
@@ -38,6 +47,7 @@ macro_rules! tiles {
 
 const TILES: Microkernels = tiles!(1, 2, 3, 4);
 
+#[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512bf16")]
 unsafe fn tiles<const ROWS: usize, const VECTORS: usize>(
     args: &GemmArgs,
@@ -67,13 +77,16 @@ unsafe fn pack_a(source: RawMatrix, (rows, cols): (usize, usize), target: Panels
 
 /// `firsts` are the first of each pair, and the second lies `gap` bytes on. Either the pairs or
 /// one axis of `firsts` must be contiguous.
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2")]
+#[cfg_attr(
+    target_arch = "x86_64",
+    target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2")
+)]
 unsafe fn pack_pairs(firsts: RawMatrix, size: (usize, usize), gap: isize, target: Panels) {
     // SAFETY: the caller's contract holds, and packing an `f32` only moves its bits.
     unsafe {
         if gap == size_of::<bf16>() as isize {
             let words = RawMatrix { dtype: Float::F32, ..firsts };
-            (avx512::SET.kernels(Float::F32).of(Float::F32).pack_b)(words, size, target);
+            (set::SET.kernels(Float::F32).of(Float::F32).pack_b)(words, size, target);
         } else {
             pack::pack::<F32, bf16>(firsts, size, Some(gap), target);
         }
@@ -81,7 +94,7 @@ unsafe fn pack_pairs(firsts: RawMatrix, size: (usize, usize), gap: isize, target
 }
 
 /// See [`PairKernels::min_magnitude`].
-#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx512f,avx512bw,avx512vl"))]
 unsafe fn min_magnitude(matrix: RawMatrix, (rows, cols): (usize, usize)) -> u16 {
     let mut min = u16::MAX;
     for row in 0..rows {

@@ -79,7 +79,7 @@ pub(super) trait Vector: Copy {
 
     /// Reads `len` `bf16`s from each address, as the low and the high half of each lane.
     unsafe fn load_pairs(_lows: *const u16, _highs: *const u16, _len: usize) -> Self {
-        unreachable!("only AVX-512 multiplies pairs")
+        unreachable!("only AVX-512 and NEON multiply pairs")
     }
 
     /// Adds the products of both `bf16`s in each lane to `sum`. The CPU must have the instruction.

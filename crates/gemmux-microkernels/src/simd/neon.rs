@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::{Vector, intrinsics, read_first, write_first};
 
 #[derive(Clone, Copy)]
-pub struct F32(float32x4_t);
+pub struct F32(pub float32x4_t);
 
 #[derive(Clone, Copy)]
 pub struct F64(float64x2_t);
@@ -48,6 +48,11 @@ impl Vector for F32 {
         }
         unsafe fn load_bf16(from: *const u16, len: usize) -> Self {
             Self(vreinterpretq_f32_u32(vshll_n_u16::<16>(cast(read_first::<u16, 4>(from, len)))))
+        }
+        unsafe fn load_pairs(lows: *const u16, highs: *const u16, len: usize) -> Self {
+            let lows = vmovl_u16(cast(read_first::<u16, 4>(lows, len)));
+            let highs = vshll_n_u16::<16>(cast(read_first::<u16, 4>(highs, len)));
+            Self(vreinterpretq_f32_u32(vorrq_u32(lows, highs)))
         }
         unsafe fn store_f16(self, to: *mut u16, len: usize) {
             write_first::<u16, 4>(cast(vreinterpret_u16_f16(vcvt_f16_f32(self.0))), to, len)

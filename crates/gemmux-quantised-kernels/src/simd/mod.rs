@@ -107,6 +107,21 @@ pub(crate) trait Dot {
     }
     /// The entries that each byte indexes. Bytes are below 16.
     unsafe fn look_up_bytes(indices: Self::Words, table: &[u8; 16]) -> Self::Words;
+
+    /// Whether it multiplies two rows by two quads at once, with the next two functions.
+    const MULTIPLIES_MATRICES: bool = false;
+    /// Turns the sums of two rows into two 2x2 squares, or back.
+    unsafe fn exchange_halves(sums: [Self::Words; 2]) -> [Self::Words; 2] {
+        sums
+    }
+    /// Adds two quads of weights to the squares. Each address has that quad of both rows.
+    unsafe fn add_matrices(
+        _: &mut [Self::Words; 2],
+        _quads: [Self::Words; 2],
+        _x: [*const u32; 2],
+    ) {
+        unreachable!("only NEON multiplies matrices")
+    }
 }
 
 /// Defines methods that are made of intrinsics.

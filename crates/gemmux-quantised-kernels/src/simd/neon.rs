@@ -88,3 +88,45 @@ impl Dot for Sdot {
         }
     }
 }
+
+/// The i8mm extension. A single row still takes `sdot`.
+pub struct Smmla;
+
+impl Dot for Smmla {
+    type Words = Vector;
+    const TAKES_UNSIGNED: bool = false;
+    const MULTIPLIES_MATRICES: bool = true;
+
+    intrinsics! {
+        unsafe fn narrow(sum: Vector, weights: Vector, x: Vector) -> Vector { Sdot::narrow(sum, weights, x) }
+        unsafe fn look_up_bytes(indices: Vector, table: &[u8; 16]) -> Vector { Sdot::look_up_bytes(indices, table) }
+        unsafe fn exchange_halves(sums: [Vector; 2]) -> [Vector; 2] {
+            let (first, second) = (vreinterpretq_u64_u32(sums[0].0), vreinterpretq_u64_u32(sums[1].0));
+            let (lows, highs) = (vzip1q_u64(first, second), vzip2q_u64(first, second));
+            [Vector(vreinterpretq_u32_u64(lows)), Vector(vreinterpretq_u32_u64(highs))]
+        }
+    }
+
+    /// The instruction has no stable intrinsic, and the assembler takes it only with the feature.
+    #[inline]
+    #[target_feature(enable = "i8mm")]
+    unsafe fn add_matrices(squares: &mut [Vector; 2], quads: [Vector; 2], x: [*const u32; 2]) {
+        // SAFETY: the caller answers for the CPU, and for two words at each address.
+        unsafe {
+            let unused = vdup_n_u32(0);
+            let rows = vzip1q_u32(
+                vcombine_u32(vld1_u32(x[0]), unused),
+                vcombine_u32(vld1_u32(x[1]), unused),
+            );
+            let (left, right) =
+                (vzip1q_u32(quads[0].0, quads[1].0), vzip2q_u32(quads[0].0, quads[1].0));
+            asm!(
+                "smmla {0:v}.4s, {2:v}.16b, {3:v}.16b",
+                "smmla {1:v}.4s, {2:v}.16b, {4:v}.16b",
+                inout(vreg) squares[0].0, inout(vreg) squares[1].0,
+                in(vreg) rows, in(vreg) left, in(vreg) right,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+    }
+}

@@ -2,8 +2,6 @@
 //!
 //! Back ends never import each other. A new one is a folder here and a line in [`registry`].
 
-#[cfg(all(feature = "accelerate", any(target_os = "macos", all(test, target_os = "linux"))))]
-mod accelerate;
 #[cfg(all(feature = "coreml", any(target_os = "macos", all(test, target_os = "linux"))))]
 mod coreml;
 mod cpu;
@@ -32,7 +30,7 @@ pub(crate) mod mock;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod operands;
-#[cfg(any(feature = "accelerate", feature = "coreml", feature = "metal"))]
+#[cfg(any(feature = "coreml", feature = "metal"))]
 #[cfg(any(target_os = "macos", all(test, target_os = "linux")))]
 mod pitched;
 pub(crate) mod ranking;

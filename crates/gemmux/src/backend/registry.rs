@@ -95,13 +95,7 @@ fn unavailable(name: &str, reason: &str) -> Error {
 #[inline]
 fn cpus() -> Result<&'static [Arc<dyn Backend>], &'static str> {
     static CPUS: OnceBox<Discovery> = OnceBox::new();
-    let discover = || {
-        let found = super::cpu::discover();
-        #[cfg(all(feature = "accelerate", target_os = "macos"))]
-        let found = found.map(|cpus| cpus.into_iter().map(super::accelerate::around).collect());
-        Box::new(found)
-    };
-    CPUS.get_or_init(discover).as_deref().map_err(String::as_str)
+    CPUS.get_or_init(|| Box::new(super::cpu::discover())).as_deref().map_err(String::as_str)
 }
 
 #[inline]

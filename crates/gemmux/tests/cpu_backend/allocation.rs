@@ -99,10 +99,11 @@ fn the_workspace_does_not_grow_with_the_operands() {
 fn exhausted_memory_is_an_error_that_leaves_c_untouched() {
     let (device, data, mut c) = (cpu(), integers::<f32>(200 * 200, 1), vec![7.0_f32; 200 * 200]);
     let a = View::new(&data, [200, 200]).unwrap();
+    // Accelerate, which a Mac would take, needs no workspace.
+    let gemm = Gemm::new(a, a.t()).on(&device).precision(gemmux::Precision::Strict);
     bytes_asked_by(|| {
         LARGEST_GRANTED.set(8 << 10);
-        let product =
-            Gemm::new(a, a.t()).on(&device).write_to(ViewMut::new(&mut c, [200, 200]).unwrap());
+        let product = gemm.write_to(ViewMut::new(&mut c, [200, 200]).unwrap());
         let packing = device.pack(a);
         LARGEST_GRANTED.set(usize::MAX);
         assert_eq!(product.unwrap_err().kind(), ErrorKind::OutOfMemory);

@@ -2,6 +2,8 @@
 
 mod activations;
 mod allocation;
+#[cfg(all(unix, target_arch = "aarch64"))]
+mod arm;
 #[cfg(unix)]
 mod borders;
 mod conformance;

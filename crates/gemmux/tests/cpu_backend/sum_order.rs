@@ -32,7 +32,7 @@ fn compare_kernels<T: Number>([m, n, k]: [usize; 3], layout: u8) -> usize {
         plan.run(a, b, &mut view).unwrap();
         let order =
             plan.to_string().split_once("sums by ").expect("a plan states its order").1.to_owned();
-        let set = kernel.split_once('_').unwrap().0;
+        let set = kernel.split('_').next();
         let (other, expected) = results.entry((set, order)).or_insert((kernel, c.clone()));
         assert!(c == *expected, "{plan} differs from {other}");
     }

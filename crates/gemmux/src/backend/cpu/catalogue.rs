@@ -44,13 +44,22 @@ impl Family {
 
 impl CpuKernel {
     pub fn is_named(self, name: &str) -> bool {
-        name.rsplit_once('_') == Some((self.set.name, self.family.name()))
+        let (set, family) = name.rsplit_once('_').unwrap_or(("", name));
+        (set, family) == (self.prefix(), self.family.name())
+    }
+
+    /// A library belongs to no instruction set.
+    fn prefix(self) -> &'static str {
+        if matches!(self.family, Family::Dense(Method::Accelerate)) { "" } else { self.set.name }
     }
 }
 
 impl fmt::Display for CpuKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}_{}", self.set.name, self.family.name())
+        match self.prefix() {
+            "" => f.write_str(self.family.name()),
+            set => write!(f, "{set}_{}", self.family.name()),
+        }
     }
 }
 
@@ -82,10 +91,14 @@ impl Catalogue for Cores {
             families.clone().map(move |family| CpuKernel { set, set_rank, family })
         };
         let exists = |it: &CpuKernel| {
-            use quantised::Method::PairPanels;
-            let needs_pairs =
-                matches!(it.family, Family::Dense(Method::Pairs) | Family::Quantised(PairPanels));
-            !needs_pairs || self.pairs(it.set).is_some()
+            let (units, has_pairs) = (&self.machine.units, self.pairs(it.set).is_some());
+            match it.family {
+                Family::Dense(Method::Pairs) => has_pairs,
+                Family::Dense(Method::Sme) => it.set_rank == 0 && units.sme[0].is_some(),
+                Family::Dense(Method::Accelerate) => it.set_rank == 0 && units.accelerate.is_some(),
+                Family::Dense(_) | Family::Integer => true,
+                Family::Quantised(method) => method.exists(it.set, has_pairs),
+            }
         };
         (0..).zip(&self.sets).flat_map(of_set).filter(exists)
     }
@@ -142,8 +155,9 @@ impl Catalogue for Cores {
     }
 
     /// The model is fitted within each instruction set, and so can't compare them. Within a set, a
-    /// plan must give the bits of a plain call.
+    /// plan must give the bits of a plain call, which takes only proven methods.
     fn tier(&self, kernel: CpuKernel, config: &Config, _: &Problem) -> u8 {
-        2 * kernel.set_rank + u8::from(config.differs_from_tiny)
+        let is_unproven = matches!(&config.plan, AnyPlan::Dense(plan) if !plan.is_proven());
+        2 * kernel.set_rank + u8::from(config.differs_from_tiny || is_unproven)
     }
 }

@@ -1,5 +1,6 @@
 //! What the processor says about itself.
 
+use super::units::Units;
 use crate::host::cores::machine_cores;
 
 /// What block sizes and the cost model depend on.
@@ -10,6 +11,7 @@ pub(super) struct Machine {
     pub l2: usize,
     pub cores: usize,
     pub is_amd: bool,
+    pub units: Units,
 }
 
 impl Machine {
@@ -34,10 +36,13 @@ impl Machine {
             l2: cache_bytes(2).map_or(l2, |bytes| bytes.clamp(128 << 10, 2 << 20)),
             cores: machine_cores(),
             is_amd: is_amd(),
+            units: Units::detect(),
         }
     }
 }
 
+#[cfg(all(target_arch = "aarch64", target_vendor = "apple"))]
+pub(super) use system::sysctl;
 pub(super) use system::{cache_bytes, model};
 
 #[cfg(target_arch = "x86_64")]
@@ -85,7 +90,7 @@ mod system {
     use std::ffi::CStr;
     use std::ptr;
 
-    fn sysctl<const BYTES: usize>(name: &CStr) -> Option<[u8; BYTES]> {
+    pub fn sysctl<const BYTES: usize>(name: &CStr) -> Option<[u8; BYTES]> {
         let (mut value, mut len) = ([0; BYTES], BYTES);
         // SAFETY: the name ends in a NUL, and at most `len` bytes are written.
         let status = unsafe {

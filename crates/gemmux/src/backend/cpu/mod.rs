@@ -26,6 +26,7 @@ mod product;
 mod quantised;
 mod split_k;
 mod triangle;
+mod units;
 mod weights;
 mod work;
 mod workspace;
@@ -51,7 +52,7 @@ use cost::Costs;
 use fast_path::FastPath;
 use integer::IntegerProduct;
 use machine::Machine;
-use methods::Tiny;
+use methods::{Accelerate, Tiny};
 use plan::Plan;
 use product::{Product, Products, host, raw_matrix};
 use quantised::WeightProduct;
@@ -63,6 +64,8 @@ struct Context<'a> {
     kernels: &'static Kernels,
     /// The `bf16` pair kernels, if the CPU, the input type and the precision allow them.
     pairs: Option<&'static PairKernels>,
+    /// Apple's library, if the system has it and the precision allows it.
+    accelerate: Option<&'static Accelerate>,
     machine: &'a Machine,
     costs: &'a Costs,
     /// The watch polls for the caller's interrupt. It is active only in a long product.
@@ -114,7 +117,8 @@ impl Cores {
 
     #[inline]
     fn context(&self, set: &'static InstructionSet, problem: &Problem) -> Context<'_> {
-        let may_pair = problem.input == Float::Bf16 && problem.precision != Precision::Strict;
+        let is_strict = problem.precision == Precision::Strict;
+        let may_pair = problem.input == Float::Bf16 && !is_strict;
         Context {
             kernels: match problem.domain {
                 Domain::Interleaved { conjugated } => {
@@ -123,6 +127,7 @@ impl Cores {
                 _ => set.kernels(problem.input.into()),
             },
             pairs: if may_pair { self.pairs(set) } else { None },
+            accelerate: self.machine.units.accelerate.filter(|_| !is_strict),
             machine: &self.machine,
             costs: &Costs::FITTED,
             watch: Watch::NEVER,
@@ -150,10 +155,10 @@ impl Cores {
         unsafe { plan.run(&product, operands, context) }
     }
 
-    /// The bf16 dot-product kernels are used only on AMD's cores, where their gain is measured.
-    /// Intel's cores run the instruction at a lower rate.
+    /// On x86, the bf16 dot-product kernels are used only on AMD's cores, where their gain is
+    /// measured. Intel's cores run the instruction at a lower rate.
     fn pairs(&self, set: &InstructionSet) -> Option<&'static PairKernels> {
-        (set.pairs)().filter(|_| self.machine.is_amd)
+        (set.pairs)().filter(|_| self.machine.is_amd || cfg!(target_arch = "aarch64"))
     }
 }
 
@@ -182,7 +187,9 @@ impl Backend for Cpu {
     }
 
     fn abilities(&self) -> Abilities {
-        Abilities { expands_complex: true, keeps_triangles: true, sums_symmetrically: true }
+        // Apple doesn't say in which order Accelerate sums.
+        let sums_symmetrically = !self.cores.machine.units.is_apple;
+        Abilities { expands_complex: true, keeps_triangles: true, sums_symmetrically }
     }
 
     unsafe fn combine(&self, job: &Combination, from: Address<'_>, to: Address<'_>) -> Result<()> {

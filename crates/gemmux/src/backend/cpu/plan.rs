@@ -3,7 +3,7 @@
 use gemmux_microkernels::Kernels;
 
 use super::fast_path::FastPath;
-use super::methods::{Blocked, Direct, Dot, Loops, Pairs, Shuffle, Widened};
+use super::methods::{Blocked, Direct, Dot, Loops, MatrixUnit, Pairs, Shuffle, Widened};
 use super::partition::{repays_threads, useful_threads};
 use super::product::Products;
 use super::split_k::SplitK;
@@ -24,14 +24,25 @@ pub(super) enum Method {
     Dot,
     Packed,
     Pairs,
+    Sme,
+    Accelerate,
 }
 
 impl Method {
-    pub const ALL: [Self; 6] =
-        [Self::Direct, Self::Shuffle, Self::Stream, Self::Dot, Self::Packed, Self::Pairs];
+    pub const ALL: [Self; 8] = [
+        Self::Direct,
+        Self::Shuffle,
+        Self::Stream,
+        Self::Dot,
+        Self::Packed,
+        Self::Pairs,
+        Self::Sme,
+        Self::Accelerate,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["direct", "shuffle", "stream", "dot", "packed", "pairs"][self as usize]
+        ["direct", "shuffle", "stream", "dot", "packed", "pairs", "sme", "accelerate"]
+            [self as usize]
     }
 }
 
@@ -44,6 +55,7 @@ enum AnyLoops {
     Dot(Dot),
     Blocked(Blocked),
     Pairs(Pairs),
+    MatrixUnit(MatrixUnit),
 }
 
 impl AnyLoops {
@@ -56,6 +68,7 @@ impl AnyLoops {
             Self::Dot(loops) => loops,
             Self::Blocked(loops) => loops,
             Self::Pairs(loops) => loops,
+            Self::MatrixUnit(loops) => loops,
         }
     }
 }
@@ -88,7 +101,8 @@ impl Plan {
             let (orientations, mut limit) = ([products, &products.transposed()], f64::INFINITY);
             let first = &products.first;
             let is_legal = |method: &&Method| {
-                matches!(method, Method::Packed | Method::Pairs) || !first.needs_packing()
+                matches!(method, Method::Packed | Method::Pairs | Method::Sme | Method::Accelerate)
+                    || !first.needs_packing()
             };
             for method in methods.iter().filter(is_legal) {
                 for &it in
@@ -121,6 +135,10 @@ impl Plan {
                         Method::Dot => offer!(Dot, Dot::new(it, context)),
                         Method::Packed => offer!(Blocked, Some(Blocked::packed(it, context))),
                         Method::Pairs => offer!(Pairs, Pairs::new(it, context)),
+                        Method::Sme => offer!(MatrixUnit, MatrixUnit::sme(it, context)),
+                        Method::Accelerate => {
+                            offer!(MatrixUnit, MatrixUnit::accelerate(it, context))
+                        }
                     }
                 }
             }
@@ -130,15 +148,27 @@ impl Plan {
     /// The plan that the ranking loop puts first for this instruction set, ties included.
     #[inline(never)]
     pub fn fastest(products: &Products<'_>, context: Context<'_>) -> Self {
-        let (mut fastest, mut shortest) = (None, f64::INFINITY);
-        Self::for_each(&Method::ALL, products, context, |plan| {
-            let seconds = cost::seconds(plan.cycles, context);
-            if seconds < shortest {
-                (fastest, shortest) = (Some(plan), seconds);
+        let (mut fastest, mut shortest, mut limit) = (None, f64::INFINITY, f64::INFINITY);
+        // The matrix units come last, and are proven only on Apple silicon.
+        let count =
+            if context.machine.units.is_apple { Method::ALL.len() } else { Method::Sme as usize };
+        Self::for_each(&Method::ALL[..count], products, context, |plan| {
+            if plan.is_proven() {
+                let seconds = cost::seconds(plan.cycles, context);
+                if seconds < shortest {
+                    (fastest, shortest) = (Some(plan), seconds);
+                }
+                limit = plan.cycles;
             }
-            plan.cycles
+            limit
         });
         fastest.expect("`packed` runs every product")
+    }
+
+    /// See [`Loops::is_proven`].
+    #[inline]
+    pub fn is_proven(&self) -> bool {
+        self.loops.get().is_proven()
     }
 
     /// Predicts the cycles again, with the constants of `context`.

@@ -1,9 +1,11 @@
 //! The methods, which are the loops around the kernels. None calls another, except that [`pairs`]
-//! is [`blocked`] with other kernels, and [`tiny`] picks one without the cost model.
+//! is [`blocked`] with other kernels, [`matrix_unit`] may fall back to it, and [`tiny`] picks one
+//! without the cost model.
 
 mod blocked;
 mod direct;
 mod dot;
+mod matrix_unit;
 mod pairs;
 mod shuffle;
 mod tiny;
@@ -23,6 +25,7 @@ use super::{Context, cost};
 use crate::backend::SumOrder;
 use crate::error::Result;
 
+pub(super) use matrix_unit::{Accelerate, MatrixUnit};
 pub(super) use pairs::{MIN_SUM_OF_EXPONENTS, exponent_of};
 pub(super) use {blocked::Blocked, direct::Direct, dot::Dot, pairs::Pairs};
 pub(super) use {shuffle::Shuffle, tiny::Tiny, widened::Widened};
@@ -31,6 +34,11 @@ pub(super) use {shuffle::Shuffle, tiny::Tiny, widened::Widened};
 pub(super) trait Loops: Sync {
     /// The predicted cycles for one product whose operands are in L2.
     fn cycles(&self, product: &Product, context: Context<'_>) -> f64;
+
+    /// Whether the loops may be the default. Others run only when they are named or tuned.
+    fn is_proven(&self) -> bool {
+        true
+    }
 
     fn sum_order(&self, _k: usize, kernels: &Kernels) -> SumOrder {
         SumOrder::sequential(kernels.arithmetic)

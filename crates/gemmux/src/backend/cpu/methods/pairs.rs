@@ -1,8 +1,8 @@
-//! `pairs` is `packed` with AVX-512's `bf16` dot-product instruction, when the values allow it.
+//! `pairs` is `packed` with the `bf16` instruction of AVX-512 or NEON, when the values allow it.
 //!
 //! The instruction takes subnormal inputs and results for 0. So the operands are scanned first, and
 //! if either could occur, the whole batch falls back to FMAs. It also falls back if the caller has
-//! changed the floating-point mode, because the instruction always rounds to nearest.
+//! changed the floating-point mode, because the instruction ignores that.
 
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
@@ -37,6 +37,7 @@ pub struct Pairs {
     fallback: Blocked,
     /// Whether the scan waits for memory, with no arithmetic to hide that.
     exceeds_l2: bool,
+    is_proven: bool,
 }
 
 impl Pairs {
@@ -48,6 +49,7 @@ impl Pairs {
             nest: Blocked::packed(products, Context { kernels: &pairs.kernels, ..context }),
             fallback: Blocked::packed(products, context),
             exceeds_l2: cost::exceeds_l2(products, context),
+            is_proven: context.machine.is_amd || context.machine.units.has_fast_mmla,
         })
     }
 
@@ -112,6 +114,10 @@ impl Loops for Pairs {
         let stalls = if self.exceeds_l2 { cost::stalls(bytes, context) } else { 0.0 };
         let nest = self.nest.cycles(product, Context { kernels: &self.pairs.kernels, ..context });
         nest + bytes / costs.pairs_scanned_bytes_per_cycle + costs.pairs_setup + stalls
+    }
+
+    fn is_proven(&self) -> bool {
+        self.is_proven
     }
 
     fn sum_order(&self, k: usize, _: &Kernels) -> SumOrder {

@@ -24,13 +24,26 @@ pub(in super::super) enum Method {
     PairPanels,
     /// Multiplies integers, by activations that are int8 already or that `fast` lets it round.
     Int8,
+    /// As `Int8`, with Arm's instruction for small matrices of bytes.
+    I8mm,
 }
 
 impl Method {
-    pub const ALL: [Self; 4] = [Self::Fused, Self::Panels, Self::PairPanels, Self::Int8];
+    pub const ALL: [Self; 5] =
+        [Self::Fused, Self::Panels, Self::PairPanels, Self::Int8, Self::I8mm];
+
+    /// Whether this CPU has the method's instructions beside the set.
+    pub fn exists(self, set: &'static InstructionSet, has_pairs: bool) -> bool {
+        let kernels = weight_kernels(set);
+        match self {
+            Self::Fused | Self::Panels | Self::Int8 => true,
+            Self::PairPanels => has_pairs && (kernels.to_pairs)().is_some(),
+            Self::I8mm => (kernels.int8)().on_matrices().is_some(),
+        }
+    }
 
     pub fn name(self) -> &'static str {
-        ["fused", "panels", "pairpanels", "int8"][self as usize]
+        ["fused", "panels", "pairpanels", "int8", "i8mm"][self as usize]
     }
 }
 
@@ -54,6 +67,8 @@ pub(in super::super) struct Plan {
     /// KC is the rows of a panel, which leaves a third of L1 to the activations and the sums. A row
     /// of pairs has two positions.
     pub(super) kc: usize,
+    /// Whether the instruction is priced at half its rate, to keep it from being the default.
+    is_unproven: bool,
 }
 
 fn greatest_common_divisor(a: usize, b: usize) -> usize {
@@ -70,6 +85,7 @@ impl Plan {
         let (ByWeights { problem, weights, .. }, widths) =
             (&product.by_weights, weight_kernels(set));
         let (layout, int8) = (weights.layout, (widths.int8)());
+        let int8 = if method == Method::I8mm { int8.on_matrices()? } else { int8 };
         let loops = match (method, product.int8_activations) {
             // These two would multiply padding, which spoils a sum if its scale is Inf.
             (Method::Fused, None) if !layout.cols().is_multiple_of(UNIT) => return None,
@@ -77,12 +93,12 @@ impl Plan {
             (Method::Fused, None) => Loops::Fused,
             (Method::Panels, None) => Loops::Panels,
             (Method::PairPanels, None) => Loops::PairPanels(context.pairs?, (widths.to_pairs)()?),
-            (Method::Int8, None) => {
+            (Method::Int8 | Method::I8mm, None) => {
                 let kernels =
                     int8.kernels(&layout).filter(|_| problem.precision == Precision::Fast)?;
                 Loops::Int8 { set: int8, kernels, step_len: rounding_step(&layout) }
             }
-            (Method::Int8, Some(activations)) => {
+            (Method::Int8 | Method::I8mm, Some(activations)) => {
                 // A whole row's group is 0, which every length divides.
                 let [a, b] = [activations.layout, layout].map(|it| usize::from(it.encoding.group));
                 let step_len =
@@ -94,7 +110,8 @@ impl Plan {
         let rows_in_l1 = context.machine.l1 * 2 / 3 / (widths.panel_width * size_of::<f32>());
         let (kc, decoders) =
             ((rows_in_l1 / UNIT).max(1) * UNIT, widths.decoders(layout.encoding.codes));
-        Some(Self { loops, layout, dense: context.kernels, decoders, widths, kc })
+        let is_unproven = method == Method::I8mm && !context.machine.units.has_fast_mmla;
+        Some(Self { loops, layout, dense: context.kernels, decoders, widths, kc, is_unproven })
     }
 
     /// The plan that the ranking loop puts first for this instruction set.
@@ -152,7 +169,8 @@ impl Plan {
             Loops::PairPanels(..) => (costs.pair_panels_per_decode, costs.weights_per_fma / 2.0),
             Loops::Int8 { .. } => (passes as f64 * costs.int8_per_decode, costs.int8_per_row),
         };
-        let computing = (decoding + m as f64 * per_row) / self.dense.lanes as f64;
+        let slowdown = if self.is_unproven { 2.0 } else { 1.0 };
+        let computing = slowdown * (decoding + m as f64 * per_row) / self.dense.lanes as f64;
         let reading = weights.bytes_per_value() / costs.memory_bytes_per_cycle;
         (computing + reading) * values * problem.batch.len() as f64
     }
