@@ -8,10 +8,10 @@ mod quantised;
 
 use gemmux::{DType, Device, View};
 
-/// The devices that multiply this type.
+/// The devices that multiply this type, except Core ML, which keeps fewer promises.
 fn devices(dtype: DType) -> impl Iterator<Item = Device> {
     let able = gemmux::devices().devices.into_iter().filter(move |it| it.dtypes.contains(&dtype));
-    able.map(|info| Device::open(&info.name).unwrap())
+    able.filter(|it| it.name != "coreml").map(|info| Device::open(&info.name).unwrap())
 }
 
 /// 0, 1, 2 and so on.

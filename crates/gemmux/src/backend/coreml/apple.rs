@@ -72,16 +72,34 @@ fn loaded<T: Message + 'static>(
     receiver.recv().map_err(|_| silence())?
 }
 
-fn placement(asset: &MLModelAsset, configuration: &MLModelConfiguration) -> Option<Placement> {
+fn asset_and_configuration(
+    specification: &[u8],
+    units: Units,
+) -> Result<(Retained<MLModelAsset>, Retained<MLModelConfiguration>)> {
+    // SAFETY: Core ML validates the specification.
+    unsafe {
+        let asset =
+            MLModelAsset::modelAssetWithSpecificationData_error(&NSData::with_bytes(specification));
+        let configuration = MLModelConfiguration::new();
+        configuration.setComputeUnits(match units {
+            Units::NeuralEngineOrCpu => MLComputeUnits::CPUAndNeuralEngine,
+            Units::Any => MLComputeUnits::All,
+        });
+        Ok((asset.map_err(failure)?, configuration))
+    }
+}
+
+fn placement(specification: &[u8], units: Units) -> Option<Placement> {
     if !available!(macos = 14.4) {
         return None;
     }
+    let (asset, configuration) = asset_and_configuration(specification, units).ok()?;
     // SAFETY: any thread may call the handler, and the rest only reads properties.
     let device = unsafe {
         let start = |handler: &_| {
             MLComputePlan::loadModelAsset_configuration_completionHandler(
-                asset,
-                configuration,
+                &asset,
+                &configuration,
                 handler,
             );
         };
@@ -142,26 +160,22 @@ fn lend(array: &MLMultiArray, finish: &dyn Fn(Sums<'_>) -> Result<()>) -> Option
 impl Runtime for Apple {
     type Model = Sendable<MLModel>;
 
-    fn load(&self, specification: &[u8], units: Units) -> Result<(Self::Model, Placement)> {
-        // SAFETY: Core ML validates the specification, and any thread may call the handler.
-        autoreleasepool(|_| unsafe {
-            let data = NSData::with_bytes(specification);
-            let asset =
-                MLModelAsset::modelAssetWithSpecificationData_error(&data).map_err(failure)?;
-            let configuration = MLModelConfiguration::new();
-            configuration.setComputeUnits(match units {
-                Units::NeuralEngineOrCpu => MLComputeUnits::CPUAndNeuralEngine,
-                Units::Any => MLComputeUnits::All,
-            });
-            let model = loaded(|handler| {
+    fn load(&self, specification: &[u8], units: Units) -> Result<Self::Model> {
+        autoreleasepool(|_| {
+            let (asset, configuration) = asset_and_configuration(specification, units)?;
+            // SAFETY: any thread may call the handler.
+            loaded(|handler| unsafe {
                 MLModel::loadModelAsset_configuration_completionHandler(
                     &asset,
                     &configuration,
                     handler,
                 );
-            })?;
-            Ok((model, placement(&asset, &configuration).unwrap_or(Placement::Unknown)))
+            })
         })
+    }
+
+    fn placement(&self, specification: &[u8], units: Units) -> Placement {
+        autoreleasepool(|_| placement(specification, units)).unwrap_or(Placement::Unknown)
     }
 
     fn predict(

@@ -11,7 +11,7 @@ mod schema;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 #[cfg(target_os = "macos")]
 pub(super) use apple::discover;
@@ -65,9 +65,8 @@ impl<R: Runtime> CoreMl<R> {
 
     fn load(&self, shapes: Shapes, units: Units) -> Result<Arc<Loaded<R>>> {
         self.models.get_or_make(&(shapes, units), || {
-            let (model, placement) = self.runtime.load(&shapes.specification(), units)?;
-            tracing::info!("loaded a product of {:?}: {placement}", shapes.inputs);
-            Ok(Arc::new(Loaded { model: Mutex::new(model), placement }))
+            let model = Mutex::new(self.runtime.load(&shapes.specification(), units)?);
+            Ok(Arc::new(Loaded { model, placement: OnceLock::new() }))
         })
     }
 }

@@ -1,8 +1,8 @@
 //! A problem as calls of one model: gathering A and B for it, and finishing its results into C.
 
-use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use gemmux_microkernels::{Epilogue, InstructionSet, RawMatrix};
 use half::f16;
 
 use super::program::Shapes;
@@ -11,9 +11,13 @@ use crate::backend::pitched::Pitched;
 use crate::backend::{Address, Kernel, Operands};
 use crate::error::{Result, bail};
 use crate::format::Float;
-use crate::problem::{Activation, Batch, BatchAxis, Matrix, Offsets, Problem};
+use crate::host::float::without_flags;
+use crate::problem::{Batch, BatchAxis, Matrix, Offsets, Problem};
 use crate::sync::lock;
 use crate::tensor::{Layout, copy_strided, zeroed_vec};
+
+/// The epilogue takes this many sums at a time, which stay in L1.
+const RUN_LEN: usize = 1024;
 
 /// A problem's batch as the axis that a model covers, and a loop over the others.
 #[derive(Clone)]
@@ -47,7 +51,8 @@ impl Calls {
 pub(super) struct Loaded<R: Runtime> {
     /// Core ML allows one thread at a time on a model.
     pub model: Mutex<R::Model>,
-    pub placement: Placement,
+    /// Only a plan's description asks for it, because that takes as long as loading.
+    pub placement: OnceLock<Placement>,
 }
 
 pub(super) struct Product<R: Runtime> {
@@ -68,45 +73,10 @@ fn host(address: Address<'_>) -> Result<*mut u8> {
     }
 }
 
-/// Computes in f64, which keeps the bound that [`Activation`] states with digits to spare.
-fn activated(activation: Activation, x: f32) -> f32 {
-    use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-    let wide = f64::from(x);
-    let gate = match activation {
-        Activation::Relu => f64::from(x > 0.0),
-        Activation::Gelu => libm::erfc(-wide * FRAC_1_SQRT_2) / 2.0,
-        Activation::GeluTanh => {
-            (1.0 + (FRAC_2_PI.sqrt() * (wide + 0.044715 * wide.powi(3))).tanh()) / 2.0
-        }
-        Activation::Silu => 1.0 / (1.0 + (-wide).exp()),
-    };
-    if x < 0.0 && gate == 0.0 { 0.0 } else { (wide * gate) as f32 }
-}
-
-/// A matrix in host memory.
-#[derive(Clone, Copy)]
-struct Elements {
-    origin: *mut u8,
-    matrix: Matrix,
-    dtype: Float,
-}
-
-impl Elements {
-    fn element(self, row: usize, col: usize) -> *mut [u8] {
-        let index = row as isize * self.matrix.row_stride + col as isize * self.matrix.col_stride;
-        let size = self.dtype.size();
-        ptr::slice_from_raw_parts_mut(self.origin.wrapping_offset(index * size as isize), size)
-    }
-
-    unsafe fn get(self, row: usize, col: usize) -> f32 {
-        // SAFETY: the caller vouches for the element.
-        self.dtype.decode(unsafe { &*self.element(row, col) }) as f32
-    }
-
-    unsafe fn set(self, row: usize, col: usize, value: f32) {
-        // SAFETY: the caller vouches for the element.
-        self.dtype.encode(value.into(), unsafe { &mut *self.element(row, col) });
-    }
+fn raw_matrix(origin: Address<'_>, matrix: Matrix, dtype: Float) -> Result<RawMatrix> {
+    let [row_stride, col_stride] =
+        [matrix.row_stride, matrix.col_stride].map(|stride| stride * dtype.size() as isize);
+    Ok(RawMatrix { origin: host(origin)?, row_stride, col_stride, dtype: dtype.into() })
 }
 
 impl<R: Runtime> Product<R> {
@@ -146,29 +116,29 @@ impl<R: Runtime> Product<R> {
     /// As for [`Kernel::run`], with the operands of that call.
     unsafe fn finish(&self, operands: &Operands<'_>, sums: Sums<'_>) -> Result<()> {
         let (problem, axis) = (&self.problem, self.calls.axis);
-        let (alpha, beta) = (operands.alpha as f32, operands.beta as f32);
+        let kernels = InstructionSet::available(0)[0].kernels(Float::F32.into());
+        let epilogue = kernels.of(problem.output.into()).epilogue;
+        let (alpha, beta) = (operands.alpha, operands.beta);
+        let activation = problem.epilogue.activation.map(Into::into);
+        let mut run = [0.0_f32; RUN_LEN];
         for index in 0..axis.len {
             let steps = index as isize;
             let offsets = Offsets { a: 0, b: 0, c: steps * axis.c, bias: steps * axis.bias };
             let operands = operands.at(offsets, problem);
-            let c =
-                Elements { origin: host(operands.c)?, matrix: problem.c, dtype: problem.output };
-            let origin = host(operands.bias)?;
-            let bias = (problem.epilogue.bias).map(|bias| Elements {
-                origin,
-                matrix: bias.matrix,
-                dtype: bias.dtype,
-            });
-            for (row, col) in (0..problem.m()).flat_map(|i| (0..problem.n()).map(move |j| (i, j))) {
-                let mut value = alpha * sums.get([index, row, col]).to_f32();
-                // SAFETY: the indices are within the problem.
-                unsafe {
-                    if problem.epilogue.reads_c {
-                        value += beta * c.get(row, col);
-                    }
-                    value += bias.map_or(-0.0, |bias| bias.get(row, col));
-                    let activation = problem.epilogue.activation;
-                    c.set(row, col, activation.map_or(value, |it| activated(it, value)));
+            let c = raw_matrix(operands.c, problem.c, problem.output)?;
+            let bias =
+                problem.epilogue.bias.map(|it| raw_matrix(operands.bias, it.matrix, it.dtype));
+            let bias = bias.transpose()?;
+            for row in 0..problem.m() {
+                for col in (0..problem.n()).step_by(RUN_LEN) {
+                    let len = RUN_LEN.min(problem.n() - col);
+                    sums.widen([index, row, col], &mut run[..len]);
+                    let sums =
+                        RawMatrix::row_major(run.as_mut_ptr().cast(), len, kernels.accumulator);
+                    let (c, bias) = (c.at(row, col), bias.map(|bias| bias.at(row, col)));
+                    let args = Epilogue { size: (1, len), sums, c, bias, alpha, beta, activation };
+                    // SAFETY: the run is within the problem, whose operands the caller vouches for.
+                    without_flags(|| unsafe { epilogue(&args) });
                 }
             }
         }
@@ -182,7 +152,8 @@ impl<R: Runtime> Kernel for Product<R> {
     }
 
     fn remark(&self) -> Option<String> {
-        self.loaded.as_ref().map(|loaded| loaded.placement.to_string())
+        let ask = || self.runtime.placement(&self.calls.shapes.specification(), self.units);
+        Some(self.loaded.as_ref()?.placement.get_or_init(ask).to_string())
     }
 
     unsafe fn run(&self, operands: &Operands<'_>) -> Result<()> {

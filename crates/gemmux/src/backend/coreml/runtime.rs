@@ -3,6 +3,7 @@
 use std::fmt;
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use crate::error::{Result, bail};
 
@@ -10,7 +11,10 @@ pub(super) trait Runtime: Send + Sync + 'static {
     type Model: Send;
 
     /// Compiles the contents of an `.mlmodel` file.
-    fn load(&self, specification: &[u8], units: Units) -> Result<(Self::Model, Placement)>;
+    fn load(&self, specification: &[u8], units: Units) -> Result<Self::Model>;
+
+    /// Where that model would run. Asking compiles it again.
+    fn placement(&self, specification: &[u8], units: Units) -> Placement;
 
     /// Runs the model on A and B, and lends its result to `finish`.
     fn predict(
@@ -92,7 +96,12 @@ impl Sums<'_> {
         Ok(())
     }
 
-    pub fn get(self, position: [usize; 3]) -> f16 {
-        self.values[self.index(position)]
+    /// Widens the run of a row that starts at `position`.
+    pub fn widen(self, position: [usize; 3], target: &mut [f32]) {
+        let values = &self.values[self.index(position)..];
+        match self.strides[2] {
+            1 => values[..target.len()].convert_to_f32_slice(target),
+            stride => (0..).zip(target).for_each(|(col, sum)| *sum = values[col * stride].to_f32()),
+        }
     }
 }

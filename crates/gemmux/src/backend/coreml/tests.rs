@@ -19,6 +19,7 @@ use crate::{AnyGemm, AnyView, ErrorKind, Gemm, Precision, Quantised, View, Weigh
 #[derive(Default)]
 struct Interpreter {
     loads: AtomicUsize,
+    compute_plans: AtomicUsize,
     drops_a_row: bool,
 }
 
@@ -47,16 +48,19 @@ fn decoded(specification: &[u8]) -> Shapes {
 impl Runtime for Interpreter {
     type Model = Shapes;
 
-    fn load(&self, specification: &[u8], units: Units) -> crate::Result<(Shapes, Placement)> {
+    fn load(&self, specification: &[u8], _: Units) -> crate::Result<Shapes> {
         self.loads.fetch_add(1, Relaxed);
-        let shapes = decoded(specification);
-        let placement = match (units, shapes.output[1]) {
+        Ok(decoded(specification))
+    }
+
+    fn placement(&self, specification: &[u8], units: Units) -> Placement {
+        self.compute_plans.fetch_add(1, Relaxed);
+        match (units, decoded(specification).output[1]) {
             (_, 1) => Placement::Cpu,
             (_, 2) => Placement::Unknown,
             (Units::NeuralEngineOrCpu, _) => Placement::NeuralEngine,
             (Units::Any, _) => Placement::Gpu,
-        };
-        Ok((shapes, placement))
+        }
     }
 
     fn predict(
@@ -157,6 +161,7 @@ fn recent_models_are_kept_and_old_ones_are_not() {
         assert_eq!(c.as_slice().unwrap(), vec![f16::from_f32(4.0); 4 * rows]);
     }
     assert_eq!(runtime.loads.load(Relaxed), CACHED_MODELS + 2);
+    assert_eq!(runtime.compute_plans.load(Relaxed), 0);
 }
 
 #[test]
