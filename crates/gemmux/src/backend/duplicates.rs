@@ -27,9 +27,11 @@ impl<'a> Identity<'a> {
         }
     }
 
-    /// The model, without what drivers add: Mesa's name, remarks in brackets, and Arm's revision.
+    /// The model, without what drivers add: Mesa's name, remarks in brackets, Arm's revision, and
+    /// the suffix that Apple's OpenCL gives AMD's GPUs.
     fn plain_model(&self) -> Vec<String> {
-        let outside = self.model.split('(').map(|part| part.rsplit(')').next().unwrap_or(part));
+        let model = self.model.trim().trim_end_matches("Compute Engine");
+        let outside = model.split('(').map(|part| part.rsplit(')').next().unwrap_or(part));
         let is_revision = |word: &str| word.replace(|c: char| c.is_ascii_digit(), "") == "rp";
         let words = outside.flat_map(str::split_whitespace).map(str::to_lowercase);
         words.filter(|word| word != "mesa" && !is_revision(word)).collect()
@@ -137,6 +139,15 @@ mod tests {
             let mesa = gpu(RUSTICL, "A (radeonsi)", None);
             assert_eq!(chosen(&[mesa, mesa, first, second]), [2, 3, 2, 3]);
         }
+    }
+
+    #[test]
+    fn an_intel_macs_gpus_count_once() {
+        let (amd, intel) = ("AMD Radeon Pro 5500M", "Intel(R) UHD Graphics 630");
+        let metal = |model| Identity { is_opencl: false, ..gpu("macOS 15.2", model, None) };
+        let opencl = |model| gpu("Apple 1.2", model, None);
+        let through_opencl = [intel, "AMD Radeon Pro 5500M Compute Engine"].map(opencl);
+        assert_eq!(chosen(&[[amd, intel].map(metal), through_opencl].concat()), [0, 1, 1, 0]);
     }
 
     #[test]

@@ -36,6 +36,11 @@ pub(crate) trait Memory: Sync {
         bail!(Unsupported, "this device copies only through its queue")
     }
 
+    /// The expected time of [`borrow`](Self::borrow), or `None` if it would refuse these bytes.
+    fn borrowing_seconds(&self, _bytes: usize, _is_written: bool) -> Option<f64> {
+        None
+    }
+
     /// Host memory as a buffer, if the device can work on it in place. Dropping that buffer waits
     /// for the work that is queued on it.
     ///

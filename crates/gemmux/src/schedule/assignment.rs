@@ -100,6 +100,31 @@ impl Assignment {
         Some(if is_whole { Route::Whole } else { Route::Tiles(Box::new(tiling)) })
     }
 
+    /// Whether staging tries to work on this operand in place. Borrowing makes the call wait, which
+    /// it does anyway for a C in host memory. A C that is read must survive a failure.
+    pub fn may_borrow(&self, role: Role) -> bool {
+        self.copied[Role::C as usize] && !(role == Role::C && self.problem.epilogue.reads_c)
+    }
+
+    /// The bytes that [`Route::Whole`] copies, and its time for the operands that it borrows.
+    fn staged_bytes_and_borrowing_seconds(&self) -> (f64, f64) {
+        let (space, sizes) = (Space::of(&self.problem), self.copies().bytes());
+        let compact = space.compacted(self.copied);
+        let (mut bytes, mut seconds) = (0, 0.0);
+        for role in Role::ALL.into_iter().filter(|&role| sizes[role as usize] > 0) {
+            let (size, is_c) = (sizes[role as usize], role == Role::C);
+            let layout = |space: Space| space.region().layout(&space.strides[role as usize]);
+            let is_borrowable = self.may_borrow(role) && layout(space) == layout(compact);
+            let memory = self.device.memory().filter(|_| is_borrowable);
+            match memory.and_then(|memory| memory.borrowing_seconds(size, is_c)) {
+                Some(borrowing) => seconds += borrowing,
+                None if is_c && self.problem.epilogue.reads_c => bytes += 2 * size,
+                None => bytes += size,
+            }
+        }
+        (bytes as f64, seconds)
+    }
+
     /// The predicted time, which assumes that the device is started and has compiled its kernels.
     pub fn estimate(&self, rates: &Rates) -> Option<Estimate> {
         if !self.device.info().dtypes.contains(&self.problem.required_dtype()) {
@@ -113,11 +138,9 @@ impl Assignment {
         let best = rates.best_candidate(&*self.device, &self.whole_on_device())?;
         let (seconds, host_seconds) = match (route, link) {
             (Route::Whole, Some(link)) => {
-                let bytes = self.copies().bytes();
-                let c_again = usize::from(self.problem.epilogue.reads_c) * bytes[Role::C as usize];
-                let bytes = (bytes.iter().sum::<usize>() + c_again) as f64;
+                let (bytes, borrowing) = self.staged_bytes_and_borrowing_seconds();
                 let copying = link.round_trip_seconds + bytes / link.queue_bytes_per_second;
-                (copying + best.seconds, bytes / rates.copied_bytes_per_second())
+                (copying + borrowing + best.seconds, bytes / rates.copied_bytes_per_second())
             }
             (_, Some(_)) => (best.seconds, 0.0),
             (_, None) => {
@@ -129,9 +152,14 @@ impl Assignment {
     }
 }
 
-/// A lower bound on any GPU's time for a product of host matrices, which the host must copy.
+/// A lower bound on any GPU's time for a product of host matrices. The host must copy them, except
+/// on a Mac, whose GPU may read them in place.
 pub(super) fn least_gpu_seconds(problem: &Problem, rates: &Rates) -> f64 {
-    TILE_SECONDS + problem.bytes() / rates.copied_bytes_per_second()
+    let rate = match cfg!(target_os = "macos") {
+        true => rates.read_bytes_per_second(),
+        false => rates.copied_bytes_per_second(),
+    };
+    TILE_SECONDS + problem.bytes() / rate
 }
 
 /// The cost model of a stream of tiles over one link.

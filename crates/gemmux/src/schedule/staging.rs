@@ -162,15 +162,14 @@ pub(super) unsafe fn run_staged(
     let Assignment { device, problem, copied, .. } = assignment;
     let memory = device.memory().expect("only a device with its own memory stages");
     let (space, reads_c) = (Space::of(problem), problem.epilogue.reads_c);
-    let (compact, waits) = (space.compacted(*copied), copied[Role::C as usize]);
+    let compact = space.compacted(*copied);
     let stage = |role: Role| {
         let dtype = problem.dtype(role).filter(|_| copied[role as usize])?;
         let [layout, compact] =
             [space, compact].map(|space| space.region().layout(&space.strides[role as usize]));
         let original = Array::at(operands.of(role), dtype, layout);
-        // Borrowing makes the call wait, which it does anyway for a C in host memory.
         let (is_c, is_read) = (role == Role::C, role != Role::C || reads_c);
-        let may_borrow = waits && !(is_c && reads_c);
+        let may_borrow = assignment.may_borrow(role);
         let borrowed = may_borrow.then(|| Staged::borrowed(original, compact, memory, is_c));
         Some(borrowed.flatten().map_or_else(|| Staged::new(original, compact, memory, is_read), Ok))
     };

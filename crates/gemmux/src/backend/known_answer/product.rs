@@ -12,7 +12,7 @@ use crate::problem::{Alignment, BatchAxis, ByWeights, Matrix, Options, Precision
 const ACTIVATION_ERROR: f64 = 1.0 / 4096.0;
 
 /// The values of A and of B at the first two and the last two indices of k. Their products nearly
-/// cancel, but only if the sum has all of f32's range and the inputs keep all their bits.
+/// cancel, but only if the sum has all of f32's range, and inputs and products keep all their bits.
 fn ends_of_k(problem: &Problem) -> [&'static [f64]; 2] {
     // Where elements overlap along k, large ones would spread until the sums were not exact.
     let is_distinct = |it: Matrix| it.col_stride != 0 && it.col_stride.abs() != it.row_stride.abs();
@@ -21,7 +21,7 @@ fn ends_of_k(problem: &Problem) -> [&'static [f64]; 2] {
     } else if problem.input == problem.input.accumulator() && problem.precision != Precision::Fast {
         [&[4097.0, 1.0, 1.0, -4096.0], &[1.0, 4097.0, -4096.0, 1.0]]
     } else {
-        [&[256.0, 1.0, 1.0, 256.0], &[256.0, 1.0, -1.0, -256.0]]
+        [&[256.0, 47.0, 48.0, 256.0], &[256.0, 47.0, -46.0, -256.0]]
     }
 }
 

@@ -20,6 +20,9 @@ const CORE: Core = Core {
 };
 const CYCLES_PER_SECOND: f64 = 1.27e9;
 
+/// With 32-bit indices, a buffer has at most this many bytes, and a sum half as many terms.
+const MAX_BYTES_WITH_32_BITS: usize = 1 << 31;
+
 /// The properties of an `MTLDevice`.
 #[derive(Clone, Debug)]
 pub(super) struct Description {
@@ -48,9 +51,9 @@ pub(super) struct Description {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Family {
     Mac1,
-    /// AMD, Intel and virtual GPUs.
+    /// AMD and Intel GPUs.
     Mac2,
-    /// The M1 is generation 7.
+    /// The M1 is generation 7, and the M5 generation 10. A virtual GPU on either is generation 5.
     Apple(u8),
 }
 
@@ -78,6 +81,28 @@ impl Description {
         self.family >= Family::Apple(7)
     }
 
+    /// Whether it has the neural accelerators that only Metal 4's tensor operations and Apple's
+    /// libraries reach. MLX waits for this macOS too.
+    pub fn has_tensor_units(&self) -> bool {
+        self.family >= Family::Apple(10) && self.system >= (26, 2)
+    }
+
+    /// Apple doesn't promise them in the Mac families.
+    pub fn has_64_bit_integers(&self) -> bool {
+        self.supports_metal3 || self.family >= Family::Apple(3)
+    }
+
+    /// The largest buffer that both Metal and the kernels' indices allow.
+    pub fn largest_buffer_bytes(&self) -> usize {
+        let indexed = if self.has_64_bit_integers() { usize::MAX } else { MAX_BYTES_WITH_32_BITS };
+        self.max_buffer_bytes.min(indexed)
+    }
+
+    /// Only operands that are broadcast along k can have more terms than the kernels count.
+    pub fn can_count(&self, terms: usize) -> bool {
+        self.has_64_bit_integers() || terms <= MAX_BYTES_WITH_32_BITS / 2
+    }
+
     /// The last letter of the architecture's name gives the class.
     pub fn class(&self) -> Class {
         match self.architecture.chars().last() {
@@ -91,6 +116,7 @@ impl Description {
     /// The GPU's size in cores like Apple's, which is a guess where the system doesn't say.
     fn nominal_cores(&self) -> usize {
         self.cores.filter(|&cores| cores > 0).unwrap_or(match (self.family, self.class()) {
+            (Family::Apple(..7), _) => 8,
             (Family::Apple(_), Class::Phone) => 5,
             (Family::Apple(_), Class::Base) => 10,
             (Family::Apple(_), Class::Max) => 32,
@@ -108,7 +134,7 @@ impl Description {
             f64_cost: f64::INFINITY,
             max_group_threads: self.max_threads,
             max_shared_bytes: self.max_threadgroup_bytes,
-            max_buffer_bytes: self.max_buffer_bytes,
+            max_buffer_bytes: self.largest_buffer_bytes(),
             // macOS kills a command buffer that holds the GPU for seconds.
             seconds_per_launch: 0.1,
             matrix_tiles: if self.has_matrix_units() { MATRIX_TILES } else { &[] },
@@ -122,7 +148,7 @@ impl Description {
             Family::Apple(generation) => generation,
         };
         let class = match self.class() {
-            _ if self.architecture.is_empty() => "",
+            _ if self.architecture.is_empty() || !self.has_matrix_units() => "",
             Class::Phone => "-phone",
             Class::Base => "-base",
             Class::Max => "-max",
@@ -138,7 +164,7 @@ impl Description {
         let has_simd_reductions = is_apple7 || self.family == Family::Mac2;
         let mut limits = vec![
             ("registry_id", self.registry_id),
-            ("buffer_bytes", self.max_buffer_bytes as u64),
+            ("buffer_bytes", self.largest_buffer_bytes() as u64),
             ("working_set_bytes", self.working_set_bytes as u64),
             ("threadgroup_threads", self.max_threads as u64),
             ("threadgroup_memory_bytes", self.max_threadgroup_bytes as u64),
@@ -149,6 +175,8 @@ impl Description {
             ("has_float_atomics", u64::from(has_simd_reductions && self.supports_metal3)),
             ("has_simd_reductions", u64::from(has_simd_reductions)),
             ("has_simd_matrices", u64::from(self.has_matrix_units())),
+            ("has_tensor_units", u64::from(self.has_tensor_units())),
+            ("has_64_bit_integers", u64::from(self.has_64_bit_integers())),
             ("has_unified_memory", u64::from(self.has_unified_memory)),
             ("is_low_power", u64::from(self.is_low_power)),
         ]);
@@ -184,4 +212,29 @@ pub(super) fn nth_of_kind(
             devices.iter().map(|info| format!("{} ({})", info.name, info.kind)).collect();
         error!(DeviceUnavailable, "there is no {kind} GPU {index}: use {}", all.join(" or "))
     })
+}
+
+#[cfg(test)]
+impl Description {
+    /// An M3.
+    pub fn example() -> Self {
+        Self {
+            model: "Emulated Apple GPU".into(),
+            registry_id: 0x1_0000_0a01,
+            family: Family::Apple(9),
+            architecture: "applegpu_g15g".into(),
+            system: (15, 2),
+            has_unified_memory: true,
+            is_low_power: false,
+            supports_metal3: true,
+            supports_mps: true,
+            may_flush_subnormals: false,
+            cores: Some(10),
+            max_buffer_bytes: 1 << 30,
+            working_set_bytes: 4 << 30,
+            max_threads: 1024,
+            max_threadgroup_bytes: 32 << 10,
+            page_bytes: 4096,
+        }
+    }
 }

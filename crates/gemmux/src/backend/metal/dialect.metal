@@ -5,6 +5,17 @@ using namespace metal;
 
 #define INLINE inline __attribute__((always_inline))
 
+// Without 64-bit integers, the host keeps every size and offset below 2^31.
+#if HAS_64_BIT_INTEGERS
+typedef long Index;
+#define WIDE(name) name
+#define FITS_32_BITS(number) ((number) >> 32 == 0)
+#else
+typedef int Index;
+#define WIDE(name) name, name##_upper_half
+#define FITS_32_BITS(number) true
+#endif
+
 #define GLOBAL device
 #define SHARED threadgroup
 #define PRIVATE thread

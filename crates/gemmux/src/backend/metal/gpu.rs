@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::description::{APPLE_SIMD_WIDTH, Description};
 use super::driver::Driver;
 use super::graph::GraphShape;
-use super::launch::source;
 use crate::backend::shader::Method;
 use crate::error::Result;
 use crate::format::Float;
@@ -66,7 +65,20 @@ impl<D: Driver> Gpu<D> {
         }
         let program = self.description.hardware().fit(Method::Direct { rows: 1 }, Float::F32)?;
         let warn = |cause: &_| tracing::warn!("{}: {cause}", self.description.model);
-        Some(self.driver.compile(&source(&program)).inspect_err(warn).ok()?.1.simd_width)
+        let source = self.description.source(&program);
+        Some(self.driver.compile(&source).inspect_err(warn).ok()?.1.simd_width)
+    }
+
+    /// The pages to map for `len` bytes of host memory that begin `start` bytes into a page, if the
+    /// GPU may work on them in place. An output must be whole pages, so that the GPU never writes
+    /// to a page while the host may.
+    pub fn borrowed_bytes(&self, start: usize, len: usize, is_written: bool) -> Option<usize> {
+        let bytes = (start + len).next_multiple_of(self.description.page_bytes);
+        let is_allowed = self.description.has_unified_memory
+            && len >= self.limits.min_borrowed_bytes
+            && bytes <= self.description.largest_buffer_bytes()
+            && (!is_written || bytes == len);
+        is_allowed.then_some(bytes)
     }
 
     pub fn graph(&self, shape: &GraphShape) -> Result<Arc<D::Graph>> {

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::description::Description;
+use super::description::{Description, Family};
 use super::driver::{BLIT_ALIGNMENT, Command, Driver};
 use super::library::LibraryCall;
 use super::memory::{MetalBuffer, Stream, locate, seconds_to_copy};
@@ -66,15 +66,29 @@ impl GraphShape {
         let feeds =
             [Feed::of(problem.a, axis.len, axis.a)?, Feed::of(problem.b, axis.len, axis.b)?];
         let knows_bf16 = device.has_matrix_units() && device.system.0 >= FIRST_SYSTEM_WITH_BF16;
+        // On the M5, 16-bit arrays with three axes give wrong results (PyTorch's report 180776).
+        let has_faulty_batches = device.family >= Family::Apple(10) && problem.input != Float::F32;
         let is_legal = (1..=MAX_TERMS).contains(&problem.k())
             && (problem.m().max(problem.n()) <= MAX_SIDE_ON_OLD_SYSTEMS
                 || device.system >= FIRST_SYSTEM_WITH_LONG_SIDES)
             && (problem.input != Float::Bf16 || knows_bf16)
+            && (axis.len == 1 || !has_faulty_batches)
             && feeds.iter().any(|feed| feed.shape[0] == axis.len)
             && axis.len * problem.m() * problem.n() <= MAX_ELEMENTS
             && problem.alignment.a.min(problem.alignment.b) >= BLIT_ALIGNMENT;
         let result = [axis.len, problem.m(), problem.n()];
         is_legal.then_some(Self { feeds, result, input: problem.input, output: Float::F32 })
+    }
+
+    /// The axes that the graph gives one of its arrays. A single product has no batch axis.
+    pub fn axes<'a>(&self, shape: &'a [usize; 3]) -> &'a [usize] {
+        &shape[usize::from(self.result[0] == 1)..]
+    }
+
+    /// Whether the product itself is of 16-bit arrays. For any epilogue, and for a result in `f32`,
+    /// the graph widens its inputs first, because MPSGraph would round the sums.
+    pub fn multiplies_in_16_bits(self, problem: &Problem) -> bool {
+        self.writing_c(problem).is_some_and(|graph| graph.output != Float::F32)
     }
 
     pub fn result_bytes(&self) -> usize {

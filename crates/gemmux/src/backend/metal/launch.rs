@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use super::description::APPLE_SIMD_WIDTH;
+use super::description::{APPLE_SIMD_WIDTH, Description};
 use super::driver::{Command, Dispatch, Driver, PipelineLimits};
 use super::memory::{MetalBuffer, Stream};
 use crate::backend::shader::{self, Launch, Program};
 use crate::error::{Result, bail, error};
 
-pub(super) fn source(program: &Program) -> String {
-    program.source(include_str!("dialect.metal"), include_str!("matrix.metal"))
+impl Description {
+    pub fn source(&self, program: &Program) -> String {
+        let source = program.source(include_str!("dialect.metal"), include_str!("matrix.metal"));
+        format!("#define HAS_64_BIT_INTEGERS {}\n{source}", u8::from(self.has_64_bit_integers()))
+    }
 }
 
 impl<D: Driver> shader::Driver for Stream<D> {
@@ -17,12 +20,12 @@ impl<D: Driver> shader::Driver for Stream<D> {
     type Buffer = MetalBuffer<D>;
 
     fn source(&self, program: &Program) -> String {
-        source(program)
+        self.gpu.description.source(program)
     }
 
     fn compile(&self, program: &Program) -> Result<(Arc<D::Pipeline>, usize)> {
         let (pipeline, PipelineLimits { simd_width, max_threads }) =
-            (self.gpu.driver.compile(&source(program)))
+            (self.gpu.driver.compile(&self.source(program)))
                 .map_err(|cause| error!(Unsupported, "Metal failed to build {program}: {cause}"))?;
         if program.method.uses_matrix_units() && simd_width != APPLE_SIMD_WIDTH {
             bail!(Unsupported, "{program} is not written for SIMD groups of {simd_width} threads");

@@ -11,7 +11,7 @@ use crate::backend::Kernel;
 use crate::backend::known_answer::{self, Verdict};
 use crate::backend::shader::{Shaders, is_col_major};
 use crate::error::{Result, error};
-use crate::problem::{Bias, Epilogue, Matrix, Precision, Problem};
+use crate::problem::{Batch, BatchAxis, Bias, Epilogue, Matrix, Precision, Problem};
 
 /// These nominal times on the host, which nobody has measured, only put the libraries in order.
 const MPS_ENCODE_SECONDS: f64 = 20e-6;
@@ -23,8 +23,11 @@ const MAX_UNSPLIT_TERMS: usize = 1 << 15;
 const MAX_ELEMENTS_TO_SPLIT: usize = 1 << 18;
 
 /// The libraries pick their own code by the sizes, so no small product can run the very same code
-/// as the real one. They are tested at these sizes.
-const KNOWN_SIZES: [usize; 3] = [70, 70, 261];
+/// as the real one. They are tested at these sizes, which are ragged or whole tiles as the real
+/// ones are.
+const KNOWN_RAGGED_SIZES: [usize; 3] = [70, 70, 261];
+const KNOWN_WHOLE_SIZES: [usize; 3] = [128, 128, 256];
+const LIBRARY_TILE: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Library {
@@ -92,6 +95,11 @@ impl LibraryCall {
         }
     }
 
+    pub fn uses_tensor_units(&self, device: &Description) -> bool {
+        let takes_them = |shape: GraphShape| shape.multiplies_in_16_bits(&self.problem);
+        device.has_tensor_units() && matches!(self.work, Work::Graph(shape) if takes_them(shape))
+    }
+
     pub fn workspace_bytes(&self) -> usize {
         match self.work {
             Work::Mps(_) => 0,
@@ -115,16 +123,29 @@ impl LibraryCall {
         })
     }
 
-    /// The product that tests this call. It has the same types, transpositions and epilogue.
+    /// The product that tests this call. It has the same types, transpositions and epilogue, and a
+    /// batch of two if the library gets a batch in one call.
     pub fn known_problem(&self) -> Problem {
-        let ([m, n, k], real) = (KNOWN_SIZES, &self.problem);
+        let real = &self.problem;
+        let is_whole = [real.m(), real.n(), real.k()].map(|len| len.is_multiple_of(LIBRARY_TILE));
+        let [m, n, k] = [0, 1, 2].map(|axis| match is_whole[axis] {
+            true => KNOWN_WHOLE_SIZES[axis],
+            false => KNOWN_RAGGED_SIZES[axis],
+        });
         let m = if self.library == Library::MpsVector { 1 } else { m };
         let dense = |like, rows: usize, cols: usize| match is_col_major(like) {
             true => Matrix::new((rows, 1), (cols, rows as isize)),
             false => Matrix::new((rows, cols as isize), (cols, 1)),
         };
         let bias = real.epilogue.bias.map(|it| Bias { matrix: Matrix::new((m, 0), (n, 1)), ..it });
+        let calls = if let Work::Mps(plan) = self.work { plan.encodes } else { 1 };
+        let pair = |axis: &BatchAxis| {
+            let stride = |real: isize, len: usize| if real == 0 { 0 } else { len as isize };
+            let (a, b) = (stride(axis.a, m * k), stride(axis.b, k * n));
+            BatchAxis { len: 2, a, b, c: (m * n) as isize, bias: 0 }
+        };
         Problem {
+            batch: Batch::new(real.batch.axes().first().filter(|_| calls == 1).map(pair)),
             a: dense(real.a, m, k),
             b: dense(real.b, k, n),
             output: real.output,

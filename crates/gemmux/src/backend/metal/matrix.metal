@@ -10,6 +10,15 @@
 #define SIMD_M (8 * THREAD_M)
 #define SIMD_N (4 * THREAD_N)
 
+// Products of halves are summed in floats too.
+#if STAGES_INPUT
+typedef half Element;
+typedef simdgroup_half8x8 Fragment;
+#else
+typedef float Element;
+typedef simdgroup_float8x8 Fragment;
+#endif
+
 typedef struct {
     simdgroup_float8x8 mma[SIMD_M / 8][SIMD_N / 8];
     Acc4 sums[THREAD_VECTORS][THREAD_M];
@@ -43,13 +52,13 @@ INLINE void clear_accumulators(thread Accumulators* acc) {
 }
 
 INLINE void multiply_step(thread Accumulators* acc, Position position,
-                          const threadgroup Acc4* panel_a, const threadgroup Acc4* panel_b) {
-    const threadgroup float* a = (const threadgroup float*)panel_a + position.row;
-    const threadgroup float* b = (const threadgroup float*)panel_b + position.col;
+                          const threadgroup Staged4* panel_a, const threadgroup Staged4* panel_b) {
+    const threadgroup Element* a = (const threadgroup Element*)panel_a + position.row;
+    const threadgroup Element* b = (const threadgroup Element*)panel_b + position.col;
     const ulong2 origin = ulong2(0, 0);
 #pragma unroll
     for (int p = 0; p < TILE_K; p += 8) {
-        simdgroup_float8x8 of_a, of_b[SIMD_N / 8];
+        Fragment of_a, of_b[SIMD_N / 8];
 #pragma unroll
         for (int j = 0; j < SIMD_N / 8; j++) {
             simdgroup_load(of_b[j], b + p * PITCH(TILE_N) + 8 * j, PITCH(TILE_N), origin, false);
@@ -66,8 +75,11 @@ INLINE void multiply_step(thread Accumulators* acc, Position position,
 }
 
 // Moves the matrices into `sums`, 8 rows at a time, through the stage that was just multiplied.
-INLINE void collect_sums(thread Accumulators* acc, Position position, threadgroup Acc4* stage) {
-    threadgroup Acc4* strip = stage + position.simd * (8 * SIMD_N / 4);
+INLINE void collect_sums(thread Accumulators* acc, Position position, threadgroup Staged4* stage) {
+    static_assert(THREADS / 32 * 8 * SIMD_N * sizeof(float) <=
+                      TILE_K * (PITCH(TILE_M) + PITCH(TILE_N)) * sizeof(Staged),
+                  "the stage is too small for the sums");
+    threadgroup Acc4* strip = (threadgroup Acc4*)stage + position.simd * (8 * SIMD_N / 4);
 #pragma unroll
     for (int i = 0; i < THREAD_M; i++) {
 #pragma unroll

@@ -61,7 +61,7 @@ impl<D: Driver> Stream<D> {
     fn new_buffer(&self, bytes: usize, storage: Storage) -> Result<Arc<D::Buffer>> {
         let Gpu { driver, description, .. } = &*self.gpu;
         let (used, total) = (driver.allocated_bytes(), description.working_set_bytes);
-        let fits = bytes <= description.max_buffer_bytes
+        let fits = bytes <= description.largest_buffer_bytes()
             && (storage != self.storage() || bytes <= total.saturating_sub(used));
         let buffer = fits.then(|| driver.new_buffer(bytes, storage)).flatten();
         buffer.map(Arc::new).ok_or_else(|| {
@@ -91,9 +91,7 @@ impl<D: Driver> Stream<D> {
         self.retrying(|| self.staging.take(bytes, |bytes| self.new_buffer(bytes, Storage::Shared)))
     }
 
-    /// Host memory as a buffer, where the GPU shares it. An input is mapped with the rest of its
-    /// first and last page. An output must be whole pages, so that the GPU never writes to a page
-    /// while the host may.
+    /// Host memory as a buffer, where the GPU shares it.
     ///
     /// # Safety
     /// The bytes must stay valid until the buffer is dropped.
@@ -103,16 +101,11 @@ impl<D: Driver> Stream<D> {
         len: usize,
         is_written: bool,
     ) -> Option<MetalBuffer<D>> {
-        let Gpu { driver, description, limits, .. } = &*self.gpu;
-        let start = origin.addr() % description.page_bytes;
-        let bytes = (start + len).next_multiple_of(description.page_bytes);
-        let is_allowed = description.has_unified_memory
-            && len >= limits.min_borrowed_bytes
-            && bytes <= description.max_buffer_bytes
-            && (!is_written || bytes == len);
-        let first_page = NonNull::new(origin.wrapping_sub(start)).filter(|_| is_allowed)?;
+        let start = origin.addr() % self.gpu.description.page_bytes;
+        let bytes = self.gpu.borrowed_bytes(start, len, is_written)?;
+        let first_page = NonNull::new(origin.wrapping_sub(start))?;
         // SAFETY: these pages hold the caller's bytes, and dropping the buffer waits for its commands.
-        let pages = Arc::new(unsafe { driver.wrap_pages(first_page, bytes) }?);
+        let pages = Arc::new(unsafe { self.gpu.driver.wrap_pages(first_page, bytes) }?);
         Some(MetalBuffer {
             stream: Arc::clone(self),
             backing: Backing::HostPages(pages),
@@ -144,12 +137,12 @@ pub(super) fn locate<D: Driver>(address: Address<'_>) -> Result<(Position<D>, us
 impl<D: Driver> MetalBuffer<D> {
     pub fn new(stream: &Arc<Stream<D>>, len: usize) -> Result<Self> {
         let description = &stream.gpu.description;
-        if len > description.max_buffer_bytes {
+        if len > description.largest_buffer_bytes() {
             bail!(
                 OutOfMemory,
                 "can't allocate {len} bytes on {}, whose buffers have at most {}: multiply in parts",
                 description.model,
-                description.max_buffer_bytes
+                description.largest_buffer_bytes()
             );
         }
         let bytes = len.max(1).next_multiple_of(BLIT_ALIGNMENT);

@@ -17,10 +17,13 @@ mod memory;
 mod mps;
 mod queue;
 mod select;
+#[cfg(test)]
+mod source_tests;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 #[cfg(target_os = "macos")]
 pub(crate) use apple::{adopt, discover, nth_of_kind, system_default};
@@ -41,12 +44,17 @@ use crate::error::Result;
 use crate::format::{Combination, Conversion, Dequantisation, Float};
 use crate::problem::{Problem, Role};
 
+/// The rate at which host pages are mapped for the GPU. It is assumed: 0.25 us for each 16 KiB.
+const MAPPED_BYTES_PER_SECOND: f64 = 64e9;
+
 struct Metal<D: Driver> {
     info: DeviceInfo,
     stream: Arc<Stream<D>>,
     shaders: Shaders<Stream<D>>,
     /// A key is a library with the product that tests it.
     library_verdicts: Verdicts<(Library, Problem)>,
+    /// Whether a kernel was prepared, which is what loads Apple's compiler.
+    is_started: AtomicBool,
 }
 
 impl<D: Driver> Metal<D> {
@@ -58,6 +66,7 @@ impl<D: Driver> Metal<D> {
             shaders: Shaders::new(&info, hardware, policy.clone()),
             library_verdicts: Verdicts::new(&info, policy),
             stream: Stream::new(&Arc::new(gpu)),
+            is_started: AtomicBool::new(false),
             info,
         }
     }
@@ -72,7 +81,7 @@ impl<D: Driver> Metal<D> {
         let Self { shaders, stream, .. } = self;
         let key = (call.library, call.known_problem());
         let epilogue = || shaders.hardware.fit(Method::Epilogue, problem.input);
-        let source = || epilogue().map(|program| launch::source(&program));
+        let source = || epilogue().map(|program| stream.gpu.description.source(&program));
         let test = || library::test((shaders, &shader::Driver::for_known_answers(stream)), &key);
         self.library_verdicts.require((&key, call.library.name()), source, test)?;
         let may_round_scalars = call.library != Library::Graph && problem.input == Float::F16;
@@ -93,6 +102,10 @@ impl<D: Driver> Backend for Metal<D> {
         self.stream.gpu.driver.usage()
     }
 
+    fn is_started(&self) -> bool {
+        self.is_started.load(Relaxed)
+    }
+
     fn accuracy_exceptions(&self) -> AccuracyExceptions {
         let flushes_subnormals = self.stream.gpu.description.may_flush_subnormals;
         AccuracyExceptions { flushes_subnormals, ..AccuracyExceptions::default() }
@@ -107,6 +120,7 @@ impl<D: Driver> Backend for Metal<D> {
     }
 
     fn prepare(&self, problem: &Problem, kernel: Option<&str>) -> Result<Arc<dyn Kernel>> {
+        self.is_started.store(true, Relaxed);
         let ranked = rank(&self.stream.gpu.description, problem);
         prepare_best((self, problem), ranked, kernel, |it| match &it.config {
             Config::Shader(plan) => self.shaders.prepare(&self.stream, plan),
@@ -144,7 +158,7 @@ impl<D: Driver> Memory for Metal<D> {
     }
 
     fn largest_buffer_bytes(&self) -> usize {
-        self.stream.gpu.description.max_buffer_bytes
+        self.stream.gpu.description.largest_buffer_bytes()
     }
 
     /// These rates are assumed, until `gemmux tune` measures them.
@@ -152,6 +166,12 @@ impl<D: Driver> Memory for Metal<D> {
         let is_unified = self.stream.gpu.description.has_unified_memory;
         let queue_bytes_per_second = if is_unified { 15e9 } else { 4e9 };
         Link { round_trip_seconds: 300e-6, queue_bytes_per_second, pinned_bytes_per_second: None }
+    }
+
+    /// macOS starts a large allocation on a page.
+    fn borrowing_seconds(&self, bytes: usize, is_written: bool) -> Option<f64> {
+        let mapped = self.stream.gpu.borrowed_bytes(0, bytes, is_written)?;
+        Some(mapped as f64 / MAPPED_BYTES_PER_SECOND)
     }
 
     unsafe fn borrow(

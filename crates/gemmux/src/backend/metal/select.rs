@@ -5,8 +5,9 @@ use std::fmt;
 use super::description::{Class, Description};
 use super::library::{Library, LibraryCall};
 use crate::backend::SumOrder;
+use crate::backend::gpu::waves;
 use crate::backend::ranking::{Catalogue, rank};
-use crate::backend::shader::{CostModel, KernelName, Method, Plan, Tile, is_col_major};
+use crate::backend::shader::{CostModel, Hardware, KernelName, Method, Plan, Tile, is_col_major};
 use crate::format::Float;
 use crate::problem::{Precision, Problem};
 
@@ -29,9 +30,13 @@ const PLAIN_TILE_SLOWDOWN: f64 = 1.8;
 /// Others' measurements count for more than our model, so any other unsplit tile is priced at no
 /// less than this multiple of the [`usual_tile`].
 const BEHIND_THE_USUAL_TILE: f64 = 1.05;
-/// Nothing predicts a library. Priced at this multiple of our best kernel, it is never the default,
-/// but is among the candidates that the tuner measures.
+/// Nothing predicts a library on the ordinary units. Priced at this multiple of our best kernel, it
+/// is not the default, but is among the candidates that the tuner measures.
 const BEHIND_OUR_BEST: f64 = 1.1;
+/// The M5's tensor units were measured at four times the rate of its f32 multiply-adds, on 16-bit
+/// tiles of at least this side (Zakharko, 2025). A whole product is assumed to keep three quarters.
+const TENSOR_UNITS_SPEED_UP: f64 = 3.0;
+const TENSOR_TILE: usize = 32;
 
 /// The tile that MLX and candle have found best, by the GPU's class and the problem.
 fn usual_tile(problem: &Problem, class: Class) -> Tile {
@@ -93,6 +98,15 @@ impl Description {
         let usual = hardware.unsplit_plan(usual, problem).map(|it| model.seconds(hardware, &it));
         seconds.max(BEHIND_THE_USUAL_TILE * usual.unwrap_or(0.0))
     }
+
+    /// The time of the arithmetic and of one trip through memory. The cores must all have a tile.
+    fn tensor_units_seconds(&self, problem: &Problem) -> f64 {
+        let Hardware { core, cores, cycles_per_second, .. } = self.hardware();
+        let [rows, cols] = [problem.m(), problem.n()].map(|len| len.div_ceil(TENSOR_TILE));
+        let terms = waves(rows * cols, cores) as f64 * (TENSOR_TILE.pow(2) * problem.k()) as f64;
+        let arithmetic = terms / (core.lanes as f64 * TENSOR_UNITS_SPEED_UP);
+        (arithmetic + problem.bytes() / (core.bytes_per_cycle * cores as f64)) / cycles_per_second
+    }
 }
 
 impl Catalogue for Description {
@@ -108,6 +122,7 @@ impl Catalogue for Description {
 
     fn configs(&self, kernel: Name, problem: &Problem) -> impl IntoIterator<Item = Config> {
         match kernel {
+            _ if !self.can_count(problem.k()) => Vec::new(),
             Name::Shader(name) => {
                 self.hardware().configs(name, problem).into_iter().map(Config::Shader).collect()
             }
@@ -121,6 +136,9 @@ impl Catalogue for Description {
     fn seconds(&self, config: &Config, problem: &Problem, model: &CostModel) -> f64 {
         match config {
             Config::Shader(plan) => self.plan_seconds(plan, problem, model),
+            Config::Library(call) if call.uses_tensor_units(self) => {
+                self.tensor_units_seconds(problem) + call.host_seconds()
+            }
             Config::Library(call) => {
                 let plans = rank(&self.hardware(), problem).into_iter();
                 let own = plans.map(|it| self.plan_seconds(&it.config, problem, model));

@@ -2,6 +2,10 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+typedef long Index;
+#define WIDE(name) name
+#define FITS_32_BITS(number) ((number) >> 32 == 0)
+
 #define GLOBAL global
 #define SHARED local
 #define PRIVATE private

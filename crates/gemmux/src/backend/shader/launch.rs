@@ -169,7 +169,7 @@ impl<D: Driver> Pass<D> {
         // Even an empty k has one chunk.
         let chunk_starts = (0..params.part_len.max(1) as usize).step_by(self.limit.chunk_len);
         let is_cut = groups > max_groups || chunk_starts.len() > 1;
-        params.chunk_len = self.limit.chunk_len as i64;
+        params.chunk_len = params.part_len.min(self.limit.chunk_len as i64);
         for first_group in (0..groups).step_by(max_groups) {
             let groups = max_groups.min(groups - first_group);
             for chunk_start in chunk_starts.clone() {

@@ -133,9 +133,18 @@ impl Program {
         self.input.accumulator().size() / 4
     }
 
+    /// Whether its panels keep the input's type. Matrix units take `f16`, but decoded weights need
+    /// all of `f32`.
+    fn stages_input(&self) -> bool {
+        self.method.uses_matrix_units() && self.input == Float::F16 && self.decoding.is_none()
+    }
+
     /// The size of the kernel's `SHARED_ARRAY`.
     pub fn shared_bytes(&self) -> usize {
         let sums = match self.method {
+            Method::Tile(tile) if self.stages_input() => {
+                return tile.k * (tile.m + tile.n + 16) * self.input.size();
+            }
             Method::Tile(tile) => {
                 let stages = if tile.uses_matrix_units { 1 } else { 2 };
                 stages * tile.k * (tile.m + tile.n + 8)
@@ -178,6 +187,7 @@ impl Program {
         ];
         let kernel = match self.method {
             Method::Tile(tile) => {
+                defines.push(format!("STAGES_INPUT {}", u8::from(self.stages_input())));
                 defines.push(format!("THREAD_M {}", tile.thread_m));
                 defines.push(format!("THREAD_N {}", tile.thread_n));
                 defines.push(format!("THREAD_VECTORS {}", tile.thread_n / 4));

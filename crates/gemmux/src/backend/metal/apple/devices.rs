@@ -30,7 +30,7 @@ const NEWEST_APPLE_FAMILY: u8 = 20;
 
 fn describe(device: &ProtocolObject<dyn MTLDevice>) -> Description {
     let is_apple = |&family: &u8| device.supportsFamily(MTLGPUFamily(1000 + isize::from(family)));
-    let family = match (7..=NEWEST_APPLE_FAMILY).rfind(is_apple) {
+    let family = match (3..=NEWEST_APPLE_FAMILY).rfind(is_apple) {
         Some(generation) => Family::Apple(generation),
         None if device.supportsFamily(MTLGPUFamily::Mac2) => Family::Mac2,
         None => Family::Mac1,

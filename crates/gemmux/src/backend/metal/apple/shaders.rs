@@ -115,14 +115,15 @@ pub(super) struct Graph {
     feed_order: [usize; 2],
 }
 
-fn numbers(shape: [usize; 3]) -> Retained<NSArray<NSNumber>> {
-    NSArray::from_retained_slice(&shape.map(NSNumber::new_usize))
+fn numbers(axes: &[usize]) -> Retained<NSArray<NSNumber>> {
+    NSArray::from_retained_slice(&Vec::from_iter(axes.iter().copied().map(NSNumber::new_usize)))
 }
 
 impl Graph {
     pub fn compile(device: &ProtocolObject<dyn MTLDevice>, shape: &GraphShape) -> Result<Self> {
         let (input, output) = (data_type(shape.input), data_type(shape.output));
-        let shapes = shape.feeds.map(|feed| numbers(feed.shape));
+        let shapes = shape.feeds.map(|feed| numbers(shape.axes(&feed.shape)));
+        let last = shape.axes(&shape.result).len() - 1;
         // SAFETY: a `GraphShape` has shapes that multiply, in types that this system knows.
         let (graph, feeds, executable) = unsafe {
             let graph = MPSGraph::new();
@@ -131,8 +132,12 @@ impl Graph {
             let [a, b] = [0, 1].map(|operand| {
                 let mut tensor = feeds[operand].clone();
                 if shape.feeds[operand].is_transposed {
-                    tensor =
-                        graph.transposeTensor_dimension_withDimension_name(&tensor, 1, 2, None);
+                    tensor = graph.transposeTensor_dimension_withDimension_name(
+                        &tensor,
+                        last - 1,
+                        last,
+                        None,
+                    );
                 }
                 if output != input {
                     tensor = graph.castTensor_toType_name(&tensor, output, None);
@@ -200,11 +205,11 @@ impl Graph {
             });
         // SAFETY: the caller's contract. The descriptor copies the block, which any thread may call.
         unsafe {
-            let data = |operand: usize, shape, dtype| {
+            let data = |operand: usize, shape: [usize; 3], dtype| {
                 MPSGraphTensorData::initWithMTLBuffer_shape_dataType(
                     MPSGraphTensorData::alloc(),
                     &buffers[operand],
-                    &numbers(shape),
+                    &numbers(self.shape.axes(&shape)),
                     data_type(dtype),
                 )
             };

@@ -5,6 +5,7 @@ use half::{bf16, f16};
 
 use super::Emulator;
 use super::buffer::EmulatedBuffer;
+use crate::backend::metal::description::Family;
 use crate::backend::metal::driver::Position;
 use crate::backend::metal::graph::{Feed, GraphShape};
 use crate::backend::metal::mps::MpsProduct;
@@ -110,7 +111,7 @@ pub(super) fn run_mps(product: &MpsProduct, operands: &[Position<Emulator>; 3], 
     }
 }
 
-pub(super) fn run_graph(graph: &GraphShape, buffers: [&EmulatedBuffer; 3]) {
+pub(super) fn run_graph(graph: &GraphShape, buffers: [&EmulatedBuffer; 3], family: Family) {
     let &GraphShape { feeds: [a, b], result, input, output } = graph;
     let batches = [a.shape[0], b.shape[0]];
     assert!(batches.contains(&result[0]) && batches.iter().all(|len| [1, result[0]].contains(len)));
@@ -121,7 +122,9 @@ pub(super) fn run_graph(graph: &GraphShape, buffers: [&EmulatedBuffer; 3]) {
             let form = Pitched { is_transposed, rows, cols, pitch: cols };
             Stored::new(buffers[operand], 0, dtype, form, index % batch)
         });
-        let is_too_deep = stored[0].shape().1 >= 32767;
-        multiply(stored, if is_too_deep { 0.5 } else { 1.0 }, 0.0, false);
+        let has_16_bit_batch = graph.axes(&result).len() > 2 && output != Float::F32;
+        let goes_wrong =
+            stored[0].shape().1 >= 32767 || (has_16_bit_batch && family >= Family::Apple(10));
+        multiply(stored, if goes_wrong { 0.5 } else { 1.0 }, 0.0, false);
     }
 }

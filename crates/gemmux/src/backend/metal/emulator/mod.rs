@@ -124,7 +124,8 @@ impl Emulator {
                 libraries::run_mps(product, operands, self.traits.mps_sums_in_f16);
             }
             Command::Graph { graph, buffers } => {
-                libraries::run_graph(graph, buffers.each_ref().map(|buffer| &**buffer));
+                let buffers = buffers.each_ref().map(|buffer| &**buffer);
+                libraries::run_graph(graph, buffers, self.description.family);
             }
         }
         Ok(())

@@ -3,12 +3,13 @@
 use super::Model;
 use crate::backend::DeviceKind::{Cpu, Discrete, Integrated};
 use crate::backend::Ranking;
-use crate::backend::metal::description::{Description, nth_of_kind};
+use crate::backend::metal::description::{Description, Family, nth_of_kind};
+use crate::backend::ranking::Catalogue;
 use crate::backend::shader::tests::product_by_weights;
 use crate::format::Float;
 use crate::problem::{Alignment, Options, Problem, Signature, result_layout};
 use crate::tensor::Layout;
-use crate::{DType, ErrorKind, Precision, WeightFormat};
+use crate::{Activation, DType, ErrorKind, Precision, WeightFormat};
 
 pub(super) fn problem_of(dtype: Float, a: &Layout, b: &Layout) -> Problem {
     let (c, alignment) = (&result_layout(a.shape(), b.shape()).unwrap(), Alignment::FULL);
@@ -153,4 +154,49 @@ fn devices_are_described_and_found_by_kind_not_by_name() {
             && infos[0].matrix_unit_dtypes.is_empty()
     );
     assert!(infos[1].limits.contains(&("has_float_atomics", 0)));
+}
+
+#[test]
+fn the_m5_gives_mps_graph_the_products_that_reach_its_tensor_units() {
+    let m5 = Model::m5().description;
+    let is_first = |problem: &Problem, device: &_| names(problem, device)[0] == "mps_graph";
+    let large = problem(Float::Bf16, [1, 2048, 2048, 2048], true);
+    let prompt = problem(Float::F16, [1, 128, 4096, 4096], true);
+    assert!(is_first(&large, &m5) && is_first(&prompt, &m5));
+    assert!(!is_first(&large, &Description { system: (26, 1), ..m5.clone() }));
+    let mut activated = large.clone();
+    activated.epilogue.activation = Some(Activation::Relu);
+    for ours in [
+        problem(Float::F32, [1, 2048, 2048, 2048], true),
+        problem(Float::F16, [8, 1024, 1024, 1024], true),
+        problem(Float::F16, [1, 1, 4096, 4096], true),
+        problem(Float::F16, [1, 4, 16_384, 4096], true),
+        problem(Float::F16, [1, 512, 64, 64], true),
+        Problem { precision: Precision::Strict, ..large },
+        activated,
+    ] {
+        assert!(!is_first(&ours, &m5), "{ours:?}");
+    }
+}
+
+#[test]
+fn a_gpu_without_64_bit_integers_keeps_its_indices_below_2_to_the_31() {
+    let with_room = |model: Model| Description { max_buffer_bytes: 8 << 30, ..model.description };
+    let [old, new] = [Model::intel(), Model::amd()].map(with_room);
+    let in_a_vm = Description { family: Family::Apple(5), ..old.clone() };
+    let largest = [&old, &new, &in_a_vm].map(|device| device.hardware().max_buffer_bytes);
+    assert_eq!(largest, [2 << 30, 8 << 30, 8 << 30]);
+    let repeated = Layout::strided(&[1 << 31], &[0]).unwrap();
+    let long = problem_of(Float::F32, &repeated, &repeated);
+    assert!(names(&long, &old).is_empty() && !names(&long, &new).is_empty());
+}
+
+#[test]
+fn only_f16_panels_of_the_matrix_kernel_are_half_the_size() {
+    let hardware = Model::apple().description.hardware();
+    let bytes = |name: &str| {
+        let method = hardware.kernels().find(|it| it.to_string() == name).unwrap().method;
+        [Float::F16, Float::F32].map(|input| hardware.fit(method, input).unwrap().shared_bytes())
+    };
+    assert_eq!([bytes("matrix_64x64x16_s4"), bytes("tile_64x64")], [[4608, 8704], [17_408; 2]]);
 }

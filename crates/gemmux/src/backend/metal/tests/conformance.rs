@@ -6,7 +6,6 @@ use half::f16;
 
 use super::{Fixture, Model};
 use crate::backend::metal::emulator::{has_clang, is_sanitized, lint, sanitizer_runtime};
-use crate::backend::metal::launch::source;
 use crate::backend::ranking::{Catalogue, Ranked, rank};
 use crate::backend::shader::tests::{
     converts_every_format, dequantises_every_encoding, multiplies_by_weights, product_by_weights,
@@ -33,6 +32,7 @@ fn the_matrix_kernels_pass_the_whole_suite() {
 #[ignore = "slow"]
 fn the_libraries_pass_the_whole_suite() {
     passes(Model::apple().start().check().kernel("mps"));
+    passes(Model::m5().start().check().kernel("mps_graph").dtype(DType::F16).at_most(500_000));
 }
 
 /// The same kernels get all of the suite's larger cases on PoCL, which runs them far faster.
@@ -46,12 +46,13 @@ fn an_amd_gpu_passes_every_small_case_and_a_sample_of_the_others() {
 
 #[test]
 #[ignore = "slow"]
-fn an_old_intel_gpu_passes_with_every_dispatch_cut_up() {
+fn an_old_intel_gpu_passes_with_32_bit_indices_and_every_dispatch_cut_up() {
     let model = Model::intel().with(|model| model.limits.seconds_per_launch = 0.0);
     let gpu = model.start();
     passes(gpu.check().quick(true).at_most(500_000));
     converts_every_format(&*gpu.metal, 1 << 16);
     dequantises_every_encoding(&*gpu.metal, 150);
+    multiplies_by_weights(&*gpu.metal);
 }
 
 #[test]
@@ -77,7 +78,8 @@ fn the_sources_pass_the_lint_which_refuses_what_metal_would() {
     if !has_clang() {
         return;
     }
-    let hardware = Model::apple().description.hardware();
+    let (device, narrow_device) = (Model::apple().description, Model::intel().description);
+    let (hardware, source) = (device.hardware(), |program: &_| device.source(program));
     let source_of = |method, input| {
         source(&Program { sums_in_blocks: true, ..hardware.fit(method, input).unwrap() })
     };
@@ -93,6 +95,13 @@ fn the_sources_pass_the_lint_which_refuses_what_metal_would() {
         lint(&source_of(method, input)).unwrap_or_else(|cause| panic!("{method}: {cause}"));
     }
     lint(&source_of(Method::Dequantise, Float::F16)).unwrap();
+    // Every program's use of `long` goes through the dialect.
+    let narrow = narrow_device.source(&hardware.fit(tile, Float::F16).unwrap());
+    lint(
+        &narrow
+            .replace("typedef int Index;", "typedef int Index;\n#pragma clang poison long ulong"),
+    )
+    .unwrap();
     let by_weights = product_by_weights(WeightFormat::Q4_K, [8, 64, 256]);
     for Ranked { config: plan, .. } in rank(&hardware, &by_weights) {
         lint(&source(&plan.program)).unwrap_or_else(|cause| panic!("{plan:?}: {cause}"));

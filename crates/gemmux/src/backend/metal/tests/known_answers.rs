@@ -3,11 +3,11 @@
 use half::f16;
 
 use super::Model;
-use crate::Gemm;
 use crate::backend::known_answer::examples::any_problem;
 use crate::backend::metal::emulator::has_clang;
 use crate::backend::metal::library::{Library, LibraryCall};
 use crate::format::Float;
+use crate::{Gemm, View};
 
 #[test]
 fn a_library_accepts_the_product_that_tests_it() {
@@ -36,4 +36,19 @@ fn a_fault_in_one_program_sets_only_that_aside() {
     let refusal = half.clone().kernel("direct_1x4").compute().unwrap_err().to_string();
     assert!(refusal.ends_with("known f16 product wrong"), "{refusal}");
     assert_eq!(half.compute().unwrap().as_slice().unwrap(), [f16::ONE]);
+}
+
+#[test]
+fn the_pipeline_that_is_tested_is_the_one_that_runs() {
+    if !has_clang() {
+        return;
+    }
+    let (gpu, ones) = (Model::apple().start(), [f16::ONE; 64 * 64]);
+    let square = View::new(&ones, [64, 64]).unwrap();
+    let first_use = || {
+        let product = Gemm::new(square, square.t()).bias(&ones[..64]).on(&gpu.device);
+        let c = product.kernel("matrix_32x32x16_s4").compute().unwrap();
+        assert_eq!(c.as_slice().unwrap(), [f16::from_f32(65.0); 64 * 64]);
+    };
+    assert_eq!(gpu.rise(|counts| &counts.pipelines, first_use), 1);
 }

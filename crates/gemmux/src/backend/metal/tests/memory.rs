@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::Model;
+use super::{Fixture, Model};
 use crate::backend::metal::emulator::has_clang;
 use crate::backend::{Backend, Memory};
-use crate::{ErrorKind, Gemm, View, ViewMut, matmul};
+use crate::{DType, ErrorKind, Gemm, View, ViewMut, Workload, matmul};
 
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
@@ -147,4 +147,20 @@ fn host_memory_is_not_borrowed_past_the_end_of_the_call() {
     borrowed.clear().unwrap();
     drop(borrowed);
     assert_eq!((host.0[1023], host.0[1024]), (0.0, 1.0));
+}
+
+#[test]
+fn a_prediction_charges_the_start_and_only_the_copies_that_are_made() {
+    let explain = |gpu: &Fixture, n| {
+        gpu.device.explain(&Workload::new(DType::F32, 1024, n, 64 << 10)).unwrap().chosen
+    };
+    let unified = Model::apple().start();
+    let copying = Model::apple().with(|model| model.limits.min_borrowed_bytes = usize::MAX).start();
+    let saved = explain(&copying, 1024).time - explain(&unified, 1024).time;
+    // The operands have 516 MiB, which take 36 ms to copy and 8 ms to map.
+    assert!((25..30).contains(&saved.as_millis()), "{saved:?}");
+
+    assert!(!explain(&unified, 8).start_time.is_zero());
+    Gemm::new(&[1.0_f32], &[1.0]).on(&unified.device).kernel("mps").compute().unwrap();
+    assert!(explain(&unified, 8).start_time.is_zero());
 }

@@ -35,25 +35,13 @@ impl Model {
     }
 
     fn apple() -> Self {
-        let description = Description {
-            model: "Emulated Apple GPU".into(),
-            registry_id: 0x1_0000_0a01,
-            family: Family::Apple(9),
-            architecture: "applegpu_g15g".into(),
-            system: (15, 2),
-            has_unified_memory: true,
-            is_low_power: false,
-            supports_metal3: true,
-            supports_mps: true,
-            may_flush_subnormals: false,
-            cores: Some(10),
-            max_buffer_bytes: 1 << 30,
-            working_set_bytes: 4 << 30,
-            max_threads: 1024,
-            max_threadgroup_bytes: 32 << 10,
-            page_bytes: 4096,
-        };
-        Self::new(description, 32)
+        Self::new(Description::example(), 32)
+    }
+
+    fn m5() -> Self {
+        Self::apple().with(|model| {
+            (model.description.family, model.description.system) = (Family::Apple(10), (26, 2));
+        })
     }
 
     fn amd() -> Self {

@@ -4,9 +4,6 @@
 // Strides count the parts of complex numbers. The unused `b` has the offsets of the two twins as its
 // strides. The host defines the bits of `params.combining.steps`, such as READS_SOURCE.
 
-#ifndef WIDE
-typedef long Index;
-#endif
 #define TAKES(step) ((params->combining.steps & (step)) != 0)
 
 #if SOURCE_IS_TARGET_TYPE

@@ -46,7 +46,7 @@ INLINE Target decode(Source bits) {
 
 KERNEL(Source, Target) {
     const Ids ids = THIS_THREAD;
-    const long number = params.first_group * THREADS + (long)index_in_grid(ids);
+    const Index number = params.first_group * THREADS + (Index)index_in_grid(ids);
     const Coord coord = coord_of_micro_tile(&params, number, 1);
     if (coord.part != 0) return;
     const GLOBAL Source* from = a + offset_of(&params.a, &coord, coord.row, coord.col);

@@ -30,7 +30,7 @@ typedef struct {
 } Factors;
 
 // `row` must be a multiple of 4.
-INLINE Rows find_rows(UNIFORM Params* params, const GLOBAL uchar* weights, long row) {
+INLINE Rows find_rows(UNIFORM Params* params, const GLOBAL uchar* weights, Index row) {
     Rows rows;
     rows.tile = weights + params->weights.header_bytes + (row >> 4) * params->weights.tile_bytes;
     rows.quarter = (uint)(row >> 2) & 3u;

@@ -5,13 +5,13 @@
 
 KERNEL(uchar, Input) {
     const Ids ids = THIS_THREAD;
-    const long number = params.first_group * THREADS + (long)index_in_grid(ids);
+    const Index number = params.first_group * THREADS + (Index)index_in_grid(ids);
     const Coord coord = coord_of_micro_tile(&params, number, 4);
     if (coord.part != 0) return;
     const GLOBAL uchar* weights = a + params.a.origin;
     const GLOBAL uint* positions = (const GLOBAL uint*)(weights + params.weights.header_bytes / 2);
     // The rectangle may start at any row, but the decoder only at every fourth.
-    const long top = coord.row - params.weights.first_row % 4;
+    const Index top = coord.row - params.weights.first_row % 4;
     const Rows rows = find_rows(&params, weights, params.weights.first_row + top);
     const int count = at_most(params.n - coord.col, 4);
 

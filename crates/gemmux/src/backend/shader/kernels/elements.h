@@ -56,25 +56,25 @@ INLINE Input4 narrow(Acc4 value) {
 
 // A masked access reaches only the first `count` elements, and loads the others as 0.
 // `is_aligned` promises that `stride` is 1.
-#define DEFINE_MASKED_ACCESS(T, load, store)                                               \
-    INLINE T##4 load(const GLOBAL T* from, long stride, int count, bool is_aligned) {      \
-        if (is_aligned && count >= 4) return LOAD_ALIGNED(T, from);                        \
-        T##4 value = (T##4)(0);                                                            \
-        if (count > 0) value.x = from[0];                                                  \
-        if (count > 1) value.y = from[stride];                                             \
-        if (count > 2) value.z = from[2 * stride];                                         \
-        if (count > 3) value.w = from[3 * stride];                                         \
-        return value;                                                                      \
-    }                                                                                      \
-    INLINE void store(GLOBAL T* to, long stride, int count, bool is_aligned, T##4 value) { \
-        if (is_aligned && count >= 4) {                                                    \
-            STORE_ALIGNED(T, to, value);                                                   \
-            return;                                                                        \
-        }                                                                                  \
-        if (count > 0) to[0] = value.x;                                                    \
-        if (count > 1) to[stride] = value.y;                                               \
-        if (count > 2) to[2 * stride] = value.z;                                           \
-        if (count > 3) to[3 * stride] = value.w;                                           \
+#define DEFINE_MASKED_ACCESS(T, load, store)                                                \
+    INLINE T##4 load(const GLOBAL T* from, Index stride, int count, bool is_aligned) {      \
+        if (is_aligned && count >= 4) return LOAD_ALIGNED(T, from);                         \
+        T##4 value = (T##4)(0);                                                             \
+        if (count > 0) value.x = from[0];                                                   \
+        if (count > 1) value.y = from[stride];                                              \
+        if (count > 2) value.z = from[2 * stride];                                          \
+        if (count > 3) value.w = from[3 * stride];                                          \
+        return value;                                                                       \
+    }                                                                                       \
+    INLINE void store(GLOBAL T* to, Index stride, int count, bool is_aligned, T##4 value) { \
+        if (is_aligned && count >= 4) {                                                     \
+            STORE_ALIGNED(T, to, value);                                                    \
+            return;                                                                         \
+        }                                                                                   \
+        if (count > 0) to[0] = value.x;                                                     \
+        if (count > 1) to[stride] = value.y;                                                \
+        if (count > 2) to[2 * stride] = value.z;                                            \
+        if (count > 3) to[3 * stride] = value.w;                                            \
     }
 
 DEFINE_MASKED_ACCESS(Input, load_inputs_masked, store_inputs_masked)

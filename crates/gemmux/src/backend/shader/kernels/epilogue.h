@@ -23,9 +23,9 @@ INLINE Acc4 activate(int activation, Acc4 x) {
 }
 
 // Loads from C or the bias, each of which has the input's type or the accumulator's.
-INLINE Acc4 load_addend(UNIFORM Operand* operand, const GLOBAL Input* buffer, long offset,
+INLINE Acc4 load_addend(UNIFORM Operand* operand, const GLOBAL Input* buffer, Index offset,
                         int count) {
-    const long stride = operand->col_stride;
+    const Index stride = operand->col_stride;
     if (IS_16_BIT && operand->has_acc_type) {
         const GLOBAL Acc* from = (const GLOBAL Acc*)buffer + offset;
         return load_sums_masked(from, stride, count, operand->is_aligned);
@@ -33,11 +33,11 @@ INLINE Acc4 load_addend(UNIFORM Operand* operand, const GLOBAL Input* buffer, lo
     return widen(load_inputs_masked(buffer + offset, stride, count, operand->is_aligned));
 }
 
-INLINE long offset_in_c(UNIFORM Params* params, const PRIVATE Coord* coord, long row, long col) {
+INLINE Index offset_in_c(UNIFORM Params* params, const PRIVATE Coord* coord, Index row, Index col) {
     return offset_of(&params->c, coord, row, col) + coord->part * params->part_stride;
 }
 
-INLINE void store_masked(UNIFORM Operand* c, GLOBAL Input* buffer, long offset, int count,
+INLINE void store_masked(UNIFORM Operand* c, GLOBAL Input* buffer, Index offset, int count,
                          Acc4 value) {
     if (IS_16_BIT && c->has_acc_type) {
         GLOBAL Acc* to = (GLOBAL Acc*)buffer + offset;
@@ -53,16 +53,16 @@ INLINE bool only_scales(UNIFORM Params* params) {
 
 // Applies the epilogue to four neighbours in a row, and stores those that lie within C.
 INLINE void apply_epilogue(UNIFORM Params* params, const PRIVATE Output* output,
-                           const PRIVATE Coord* coord, long row, long col, Acc4 sums) {
+                           const PRIVATE Coord* coord, Index row, Index col, Acc4 sums) {
     if (row >= params->m || col >= params->n) return;
     const int count = at_most(params->n - col, 4);
-    const long offset = offset_in_c(params, coord, row, col);
+    const Index offset = offset_in_c(params, coord, row, col);
     Acc4 value = output->alpha * sums;
     if (params->c.is_read) {
         value += output->beta * load_addend(&params->c, output->c, offset, count);
     }
     if (params->bias.is_read) {
-        const long bias_offset = offset_of(&params->bias, coord, row, col);
+        const Index bias_offset = offset_of(&params->bias, coord, row, col);
         value += load_addend(&params->bias, output->bias, bias_offset, count);
     }
     if (params->activation != NO_ACTIVATION) value = activate(params->activation, value);

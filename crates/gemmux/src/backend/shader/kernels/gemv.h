@@ -13,8 +13,8 @@
 INLINE void load_4x4(UNIFORM Operand* operand, const GLOBAL Input* from, int rows, int cols,
                      PRIVATE Input4* vectors) {
     const bool down = operand->is_col_major;
-    const long along = down ? operand->row_stride : operand->col_stride;
-    const long apart = down ? operand->col_stride : operand->row_stride;
+    const Index along = down ? operand->row_stride : operand->col_stride;
+    const Index apart = down ? operand->col_stride : operand->row_stride;
     if (operand->is_aligned && rows >= 4 && cols >= 4) {
 #pragma unroll
         for (int i = 0; i < 4; i++) vectors[i] = LOAD_ALIGNED(Input, from + i * apart);
@@ -78,7 +78,7 @@ INLINE void sum_micro_tile(UNIFORM Params* params, Ids ids, const PRIVATE Coord*
 #pragma unroll
     for (int i = 0; i < TILE_M; i++) sums[i] = (Acc4)(0);
     const int rows = at_most(params->m - coord->row, TILE_M);
-    const long first = k_start(params, coord) + TILE_K * lane;
+    const Index first = k_start(params, coord) + TILE_K * lane;
 #if QUANTISED
     a += offset_of(&params->a, coord, 0, coord->row);
     const GLOBAL uchar* weights = (const GLOBAL uchar*)b + params->b.origin;
@@ -95,7 +95,8 @@ INLINE void sum_micro_tile(UNIFORM Params* params, Ids ids, const PRIVATE Coord*
     uint steps = 0;
 #endif
 #pragma unroll 1
-    for (long k_left = k_len(params, coord) - TILE_K * lane; k_left > 0; k_left -= TILE_K * lanes) {
+    for (Index k_left = k_len(params, coord) - TILE_K * lane; k_left > 0;
+         k_left -= TILE_K * lanes) {
 #if QUANTISED
         multiply_weights(params, a, rows, weights, of_b, unit, at_most(k_left, TILE_K), sums);
         unit += lanes;
@@ -125,7 +126,7 @@ KERNEL(Input, Input) {
     const int index = index_in_group(ids), tiles = THREADS / params.lanes;
     const int lane = params.b.is_col_major ? index % params.lanes : index / tiles;
     const int tile = params.b.is_col_major ? index / params.lanes : index % tiles;
-    const long number = group_number(&params, ids) * tiles + tile;
+    const Index number = group_number(&params, ids) * tiles + tile;
     const Coord coord = coord_of_micro_tile(&params, number, TILE_M);
     const bool has_tile = coord.part < params.parts;
     if (has_tile) {
@@ -148,7 +149,7 @@ KERNEL(Input, Input) {
 
 KERNEL(Input, Input) {
     const Ids ids = THIS_THREAD;
-    const long number = params.first_group * THREADS + (long)index_in_grid(ids);
+    const Index number = params.first_group * THREADS + (Index)index_in_grid(ids);
     const Coord coord = coord_of_micro_tile(&params, number, TILE_M);
     if (coord.part >= params.parts) return;
     Acc4 sums[TILE_M];

@@ -5,12 +5,12 @@
 // epilogue drops their sums.
 
 // `weights` starts with the column that each position holds, if they are permuted.
-INLINE long offset_of_term(UNIFORM Params* params, const GLOBAL uchar* weights, uint position) {
+INLINE Index offset_of_term(UNIFORM Params* params, const GLOBAL uchar* weights, uint position) {
     const uint col = IS_PERMUTED ? ((const GLOBAL uint*)weights)[position] : position;
-    return col * params->a.row_stride;
+    return (Index)col * params->a.row_stride;
 }
 
-INLINE long offset_of_row(UNIFORM Params* params, int rows, int row) {
+INLINE Index offset_of_row(UNIFORM Params* params, int rows, int row) {
     return (row < rows ? row : rows - 1) * params->a.col_stride;
 }
 
@@ -77,7 +77,7 @@ INLINE void multiply_weights(UNIFORM Params* params, const GLOBAL Input* a, int 
         const uint position = unit * UNIT + term;
         const Acc4 values = decode(params, load_quad(params, of_b, unit, term / 4u),
                                    load_factors(params, of_b, position), term % 4u);
-        const long offset = offset_of_term(params, weights, position);
+        const Index offset = offset_of_term(params, weights, position);
 #pragma unroll
         for (int i = 0; i < TILE_M; i++) {
             sums[i] += widen((Input4)(a[offset_of_row(params, rows, i) + offset])) * values;

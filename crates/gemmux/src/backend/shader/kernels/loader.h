@@ -1,11 +1,22 @@
 // The tile kernel's loader. It copies a panel of TILE_K by `width` from global memory into
 // registers (`prefetch_panel`), and later from there into shared memory (`store_panel`).
 //
-// Whatever the operand's type and layout, a panel in shared memory has the accumulator's type, one
-// row for each k, and zeros beyond the operand's edges. weights_loader.h makes the same panels.
+// Whatever the operand's layout, a panel in shared memory has one row for each k, and zeros beyond
+// the operand's edges. weights_loader.h makes the same panels.
 
-// The padding spreads the writes of a transposing copy over the banks.
+// A panel has the accumulator's type, unless matrix units take the input as it is. Each row has 16
+// bytes of padding or more, which spreads the writes of a transposing copy over the banks.
+#if STAGES_INPUT
+typedef Input Staged;
+typedef Input4 Staged4;
+#define TO_STAGED(vector) (vector)
+#define PITCH(width) ((width) + 8)
+#else
+typedef Acc Staged;
+typedef Acc4 Staged4;
+#define TO_STAGED widen
 #define PITCH(width) ((width) + 4)
+#endif
 
 // The vectors of four elements that a thread copies from a panel.
 #define LOADS(width) ((TILE_K * (width) / 4 + THREADS - 1) / THREADS)
@@ -24,14 +35,14 @@ typedef struct {
 } Loader;
 
 INLINE Loader start_loader(UNIFORM Params* params, Ids ids, const PRIVATE Coord* coord,
-                           UNIFORM Operand* operand, const GLOBAL Input* buffer, long left,
-                           long len, const int width) {
+                           UNIFORM Operand* operand, const GLOBAL Input* buffer, Index left,
+                           Index len, const int width) {
     const int index = index_in_group(ids);
     Loader loader;
     loader.row = operand->is_col_major ? index % (TILE_K / 4) * 4 : index / (width / 4);
     loader.col = operand->is_col_major ? index / (TILE_K / 4) : index % (width / 4) * 4;
     loader.cols = at_most(len - left, width);
-    const long row = k_start(params, coord) + loader.row;
+    const Index row = k_start(params, coord) + loader.row;
     loader.next = buffer + offset_of(operand, coord, row, left + loader.col);
     return loader;
 }
@@ -40,7 +51,7 @@ INLINE Loader start_loader(UNIFORM Params* params, Ids ids, const PRIVATE Coord*
 INLINE void prefetch_panel(PRIVATE Loader* loader, UNIFORM Operand* operand, int rows,
                            PRIVATE Input4* vectors, const int width) {
     const bool down = operand->is_col_major;
-    const long apart =
+    const Index apart =
         down ? COLS_APART * operand->col_stride : ROWS_APART(width) * operand->row_stride;
     const bool all_threads_copy = TILE_K * width / 4 % THREADS == 0;
     if (all_threads_copy && operand->is_aligned && rows == TILE_K && loader->cols == width) {
@@ -50,7 +61,7 @@ INLINE void prefetch_panel(PRIVATE Loader* loader, UNIFORM Operand* operand, int
         }
     } else {
         const int rows_left = rows - loader->row, cols_left = loader->cols - loader->col;
-        const long stride = down ? operand->row_stride : operand->col_stride;
+        const Index stride = down ? operand->row_stride : operand->col_stride;
 #pragma unroll
         for (int i = 0; i < LOADS(width); i++) {
             const bool is_inside =
@@ -64,14 +75,14 @@ INLINE void prefetch_panel(PRIVATE Loader* loader, UNIFORM Operand* operand, int
 }
 
 INLINE void store_panel(const PRIVATE Loader* loader, Ids ids, UNIFORM Operand* operand,
-                        const PRIVATE Input4* vectors, SHARED Acc* panel, const int width) {
+                        const PRIVATE Input4* vectors, SHARED Staged* panel, const int width) {
     if (TILE_K * width / 4 < THREADS && index_in_group(ids) >= (size_t)(TILE_K * width / 4)) return;
-    SHARED Acc* first = panel + loader->row * PITCH(width) + loader->col;
+    SHARED Staged* first = panel + loader->row * PITCH(width) + loader->col;
     if (operand->is_col_major) {
 #pragma unroll
         for (int i = 0; i < LOADS(width); i++) {
-            const Acc4 value = widen(vectors[i]);
-            SHARED Acc* to = first + i * COLS_APART;
+            const Staged4 value = TO_STAGED(vectors[i]);
+            SHARED Staged* to = first + i * COLS_APART;
             to[0] = value.x;
             to[PITCH(width)] = value.y;
             to[2 * PITCH(width)] = value.z;
@@ -80,7 +91,8 @@ INLINE void store_panel(const PRIVATE Loader* loader, Ids ids, UNIFORM Operand* 
     } else {
 #pragma unroll
         for (int i = 0; i < LOADS(width); i++) {
-            *(SHARED Acc4*)(first + i * ROWS_APART(width) * PITCH(width)) = widen(vectors[i]);
+            *(SHARED Staged4*)(first + i * ROWS_APART(width) * PITCH(width)) =
+                TO_STAGED(vectors[i]);
         }
     }
 }

@@ -2,9 +2,12 @@
 //
 // Sizes, strides and the epilogue are all run-time values, so one program serves every product.
 
+// `Index` is the dialect's type for sizes and offsets. The host gives each in 64 bits, of which
+// `WIDE` may declare the upper half as padding.
+
 // The layout of an operand, in elements. A is given transposed, so both A and B have k rows.
 typedef struct {
-    long origin, row_stride, col_stride, inner_stride, outer_stride;
+    Index WIDE(origin), WIDE(row_stride), WIDE(col_stride), WIDE(inner_stride), WIDE(outer_stride);
     // Whether vectors of four elements go down the columns, instead of along the rows.
     int is_col_major;
     // Whether each vector is contiguous, and aligned for one access.
@@ -17,8 +20,8 @@ typedef struct {
 // Where the parts of quantised weights are. The operand's origin is in bytes.
 typedef struct {
     // The corner of the rectangle that the decoding pass writes.
-    long first_row, first_col;
-    long header_bytes, tile_bytes;
+    Index WIDE(first_row), WIDE(first_col);
+    Index WIDE(header_bytes), WIDE(tile_bytes);
     // The offsets in bytes of a tile's sections.
     uint scales, super_scales, offsets, super_offsets, escapes;
     // The values of decoder.h's macros, for the program that serves every encoding.
@@ -35,14 +38,14 @@ typedef struct {
 
 typedef struct {
     Operand a, b, c, bias;
-    long m, n, k;
+    Index WIDE(m), WIDE(n), WIDE(k);
     // A tile's number is made of these five indices, of which the first counts fastest.
-    long tiles_n, tiles_m, inner_len, outer_len, parts;
+    Index WIDE(tiles_n), WIDE(tiles_m), WIDE(inner_len), WIDE(outer_len), WIDE(parts);
     // Each part of split-K sums `part_len` terms, into a C of its own.
-    long part_len, part_stride;
-    long first_group;
+    Index WIDE(part_len), WIDE(part_stride);
+    Index WIDE(first_group);
     // With BLOCKED_SUM, a launch sums only this chunk of each part.
-    long chunk_start, chunk_len;
+    Index WIDE(chunk_start), WIDE(chunk_len);
     // The threads that share a tile. It is a power of two.
     int lanes;
     int activation;
@@ -55,26 +58,26 @@ typedef struct {
 
 // The coordinates of a tile: its corner in C, its indices in the batch, and its part of k.
 typedef struct {
-    long row, col, inner, outer, part;
+    Index row, col, inner, outer, part;
 } Coord;
 
-INLINE long group_number(UNIFORM Params* params, Ids ids) {
-    return params->first_group + (long)group_index(ids);
+INLINE Index group_number(UNIFORM Params* params, Ids ids) {
+    return params->first_group + (Index)group_index(ids);
 }
 
 // Divides `number` by `len` in place, and returns the remainder.
-INLINE long div_mod(PRIVATE long* number, long len) {
+INLINE Index div_mod(PRIVATE Index* number, Index len) {
     if (len == 1) return 0;
     // GPUs divide in software, and 64 bits take several times as long as 32.
-    const bool is_short = (*number | len) >> 32 == 0;
-    const long quotient = is_short ? (long)((uint)*number / (uint)len) : *number / len;
-    const long rest = *number - quotient * len;
+    const bool is_short = FITS_32_BITS(*number | len);
+    const Index quotient = is_short ? (Index)((uint)*number / (uint)len) : *number / len;
+    const Index rest = *number - quotient * len;
     *number = quotient;
     return rest;
 }
 
 // A number beyond the last tile gives a part beyond the last.
-INLINE Coord coord_in_batch(UNIFORM Params* params, long row, long col, long matrix) {
+INLINE Coord coord_in_batch(UNIFORM Params* params, Index row, Index col, Index matrix) {
     Coord coord;
     coord.row = row;
     coord.col = col;
@@ -85,29 +88,29 @@ INLINE Coord coord_in_batch(UNIFORM Params* params, long row, long col, long mat
 }
 
 // Micro-tiles have `rows` by 4 elements, and are numbered along the rows of C.
-INLINE Coord coord_of_micro_tile(UNIFORM Params* params, long number, int rows) {
-    const long col = div_mod(&number, params->tiles_n) * 4;
-    const long row = div_mod(&number, params->tiles_m) * rows;
+INLINE Coord coord_of_micro_tile(UNIFORM Params* params, Index number, int rows) {
+    const Index col = div_mod(&number, params->tiles_n) * 4;
+    const Index row = div_mod(&number, params->tiles_m) * rows;
     return coord_in_batch(params, row, col, number);
 }
 
-INLINE long offset_of(UNIFORM Operand* operand, const PRIVATE Coord* coord, long row, long col) {
+INLINE Index offset_of(UNIFORM Operand* operand, const PRIVATE Coord* coord, Index row, Index col) {
     return operand->origin + coord->inner * operand->inner_stride +
            coord->outer * operand->outer_stride + row * operand->row_stride +
            col * operand->col_stride;
 }
 
 // The first term that the tile sums in this launch.
-INLINE long k_start(UNIFORM Params* params, const PRIVATE Coord* coord) {
+INLINE Index k_start(UNIFORM Params* params, const PRIVATE Coord* coord) {
     return coord->part * params->part_len + (BLOCKED_SUM ? params->chunk_start : 0);
 }
 
 // The number of terms that it sums, which is negative in a chunk beyond the end of the last part.
-INLINE long k_len(UNIFORM Params* params, const PRIVATE Coord* coord) {
-    const long whole = MIN_LONG(params->part_len, params->k - coord->part * params->part_len);
+INLINE Index k_len(UNIFORM Params* params, const PRIVATE Coord* coord) {
+    const Index whole = MIN_LONG(params->part_len, params->k - coord->part * params->part_len);
     return BLOCKED_SUM ? MIN_LONG(whole - params->chunk_start, params->chunk_len) : whole;
 }
 
-INLINE int at_most(long count, int limit) {
-    return (int)MIN_LONG(count, (long)limit);
+INLINE int at_most(Index count, int limit) {
+    return (int)MIN_LONG(count, (Index)limit);
 }

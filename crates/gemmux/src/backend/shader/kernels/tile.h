@@ -11,7 +11,7 @@
 #define STORE_B(panel) store_weights(&from_b, panel)
 #else
 #define PREFETCH_B(rows) prefetch_panel(&from_b, &params.b, rows, next_b, TILE_N)
-#define STORE_B(panel) store_panel(&from_b, ids, &params.b, next_b, (SHARED Acc*)panel, TILE_N)
+#define STORE_B(panel) store_panel(&from_b, ids, &params.b, next_b, (SHARED Staged*)panel, TILE_N)
 #endif
 
 // Tiles are numbered down bands of this many rows, so that those that run together share panels in
@@ -19,10 +19,10 @@
 #define BAND 8
 
 INLINE Coord coord_of_tile(UNIFORM Params* params, Ids ids) {
-    long matrix = group_number(params, ids);
-    long band = div_mod(&matrix, params->tiles_m * params->tiles_n);
-    long col = div_mod(&band, BAND * params->tiles_n);
-    const long row = band * BAND + div_mod(&col, at_most(params->tiles_m - band * BAND, BAND));
+    Index matrix = group_number(params, ids);
+    Index band = div_mod(&matrix, params->tiles_m * params->tiles_n);
+    Index col = div_mod(&band, BAND * params->tiles_n);
+    const Index row = band * BAND + div_mod(&col, at_most(params->tiles_m - band * BAND, BAND));
     return coord_in_batch(params, row * TILE_M, col * TILE_N, matrix);
 }
 
@@ -35,16 +35,17 @@ INLINE bool is_unneeded(UNIFORM Params* params, const PRIVATE Coord* coord) {
 
 // `row` and `col` are those of the thread's first sum in C.
 INLINE void store_tile(UNIFORM Params* params, const PRIVATE Output* output,
-                       const PRIVATE Coord* coord, long row, long col, PRIVATE Accumulators* acc) {
+                       const PRIVATE Coord* coord, Index row, Index col,
+                       PRIVATE Accumulators* acc) {
     if (only_scales(params)) {
         const int rows = at_most(params->m - row, TILE_M), cols = at_most(params->n - col, TILE_N);
-        const long first = offset_in_c(params, coord, row, col);
+        const Index first = offset_in_c(params, coord, row, col);
 #pragma unroll
         for (int i = 0; i < THREAD_M; i++) {
             if (row_of_sum(i) >= rows) continue;
 #pragma unroll
             for (int j = 0; j < THREAD_VECTORS; j++) {
-                const long offset = first + row_of_sum(i) * params->c.row_stride +
+                const Index offset = first + row_of_sum(i) * params->c.row_stride +
                                     col_of_sum(j) * params->c.col_stride;
                 store_masked(&params->c, output->c, offset, cols - col_of_sum(j),
                              output->alpha * acc->sums[j][i]);
@@ -63,7 +64,7 @@ INLINE void store_tile(UNIFORM Params* params, const PRIVATE Output* output,
 }
 
 KERNEL(Input, Input) {
-    SHARED_ARRAY(Acc4, stages, STAGES * STAGE_LEN / 4);
+    SHARED_ARRAY(Staged4, stages, STAGES * STAGE_LEN / 4);
     const Ids ids = THIS_THREAD;
     const Coord coord = coord_of_tile(&params, ids);
     const Position position = position_of_thread(ids);
@@ -80,7 +81,7 @@ KERNEL(Input, Input) {
     Input4 next_b[LOADS(TILE_N)];
 #endif
     // An unneeded tile sums no terms. PoCL miscompiles a return before a barrier.
-    long k_left = is_unneeded(&params, &coord) ? 0 : k_len(&params, &coord);
+    Index k_left = is_unneeded(&params, &coord) ? 0 : k_len(&params, &coord);
     prefetch_panel(&from_a, &params.a, at_most(k_left, TILE_K), next_a, TILE_M);
     PREFETCH_B(at_most(k_left, TILE_K));
 
@@ -92,9 +93,9 @@ KERNEL(Input, Input) {
 
     int stage = 0;
     do {
-        SHARED Acc4* panel_a = stages + stage;
-        SHARED Acc4* panel_b = panel_a + TILE_K * PITCH(TILE_M) / 4;
-        store_panel(&from_a, ids, &params.a, next_a, (SHARED Acc*)panel_a, TILE_M);
+        SHARED Staged4* panel_a = stages + stage;
+        SHARED Staged4* panel_b = panel_a + TILE_K * PITCH(TILE_M) / 4;
+        store_panel(&from_a, ids, &params.a, next_a, (SHARED Staged*)panel_a, TILE_M);
         STORE_B(panel_b);
         BARRIER();
         k_left -= TILE_K;

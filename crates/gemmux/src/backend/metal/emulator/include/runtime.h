@@ -74,6 +74,21 @@ inline void simdgroup_load(simdgroup_float8x8& matrix, const float* source, ulon
     }
 }
 
+__attribute__((noinline)) inline void load_rows(matrix_row* rows, const half* source, ulong pitch,
+                                                bool transpose) {
+    float widened[64];
+    for (int i = 0; i < 64; i++) widened[i] = source[i / 8 * pitch + i % 8];
+    load_rows(rows, widened, 8, transpose);
+}
+
+inline void simdgroup_load(simdgroup_half8x8& matrix, const half* source, ulong elements_per_row,
+                           ulong2 origin, bool transpose) {
+    source += origin.y * elements_per_row + origin.x;
+    if (emulator::acts_for_its_group(source, elements_per_row)) {
+        load_rows(matrix.hidden_rows, source, elements_per_row, transpose);
+    }
+}
+
 inline void simdgroup_store(const simdgroup_float8x8& matrix, float* target, ulong elements_per_row) {
     if (emulator::acts_for_its_group(target, elements_per_row)) {
         for (int i = 0; i < 8; i++) {
@@ -82,9 +97,9 @@ inline void simdgroup_store(const simdgroup_float8x8& matrix, float* target, ulo
     }
 }
 
-__attribute__((noinline)) inline simdgroup_float8x8 multiplied(const simdgroup_float8x8& a,
-                                                               const simdgroup_float8x8& b,
-                                                               const simdgroup_float8x8& c) {
+template <typename Factor>
+__attribute__((noinline)) simdgroup_float8x8 multiplied(const Factor& a, const Factor& b,
+                                                        const simdgroup_float8x8& c) {
     simdgroup_float8x8 sum;
     for (int i = 0; i < 8; i++) {
         matrix_row row = c.hidden_rows[i];
@@ -99,6 +114,11 @@ __attribute__((noinline)) inline simdgroup_float8x8 multiplied(const simdgroup_f
 
 inline void simdgroup_multiply_accumulate(simdgroup_float8x8& d, simdgroup_float8x8& a,
                                           simdgroup_float8x8& b, simdgroup_float8x8& c) {
+    if (emulator::running->lane == 0) d = multiplied(a, b, c);
+}
+
+inline void simdgroup_multiply_accumulate(simdgroup_float8x8& d, simdgroup_half8x8& a,
+                                          simdgroup_half8x8& b, simdgroup_float8x8& c) {
     if (emulator::running->lane == 0) d = multiplied(a, b, c);
 }
 
