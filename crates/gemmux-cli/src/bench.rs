@@ -118,14 +118,25 @@ fn measure(
     let Shape { batch, m, n, k } = shape;
     let mut c =
         device.upload_any(AnyTensor::zeros(dtype.promoted(dtype), [batch, m, n])?.view())?;
-    let a = random(device, dtype, if method.transpose_a { [batch, k, m] } else { [batch, m, k] })?;
-    let b = random(device, dtype, if method.transpose_b { [batch, n, k] } else { [batch, k, n] })?;
+    let uploaded = |shape| device.upload_any(random(dtype, shape)?.view());
+    let a = uploaded(if method.transpose_a { [batch, k, m] } else { [batch, m, k] })?;
+    let b = uploaded(if method.transpose_b { [batch, n, k] } else { [batch, k, n] })?;
     let [a, b] = method.operands(Plain(a.view()), Plain(b.view()));
     let plan = AnyGemm::new(a, b).precision(method.precision).plan(c.view())?;
+    let run = || Ok(plan.run(a, b, None, c.view_mut())?);
+    Ok((plan.kernel(), median_time(BUDGET, run, || Ok(device.wait()?))?))
+}
+
+/// The time of one warm run. Samples are taken for `budget`, and each ends with a `wait`.
+pub fn median_time(
+    budget: Duration,
+    mut run: impl FnMut() -> Result<()>,
+    wait: impl Fn() -> Result<()>,
+) -> Result<Duration> {
     let mut time = |runs: u32| -> Result<Duration> {
         let start = Instant::now();
-        (0..runs).try_for_each(|_| plan.run(a, b, None, c.view_mut()))?;
-        device.wait()?;
+        (0..runs).try_for_each(|_| run())?;
+        wait()?;
         Ok(start.elapsed())
     };
 
@@ -136,16 +147,16 @@ fn measure(
         runs *= 2;
     }
     let (mut samples, start) = (Vec::new(), Instant::now());
-    while samples.len() < MIN_SAMPLES || start.elapsed() < BUDGET {
+    while samples.len() < MIN_SAMPLES || start.elapsed() < budget {
         samples.push(time(runs)? / runs);
     }
     samples.sort();
-    Ok((plan.kernel(), samples[samples.len() / 2]))
+    Ok(samples[samples.len() / 2])
 }
 
 /// Uniform in `[-1, 1)`. Zeros would flatter a device, which draws less power on them.
-fn random(device: &Device, dtype: DType, shape: [usize; 3]) -> Result<AnyTensor> {
+pub fn random(dtype: DType, shape: [usize; 3]) -> gemmux::Result<AnyTensor> {
     let mut generator = fastrand::Rng::with_seed(1);
     let values = std::iter::repeat_with(|| 2.0 * generator.f64() - 1.0);
-    Ok(device.upload_any(AnyTensor::from_values(dtype, shape, values)?.view())?)
+    AnyTensor::from_values(dtype, shape, values)
 }

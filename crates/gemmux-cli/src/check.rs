@@ -1,6 +1,7 @@
 //! `gemmux check`: the conformance suite.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -10,10 +11,12 @@ use indicatif::ProgressBar;
 use serde_json::{Value, json};
 
 use crate::arguments::{each_device, one_of};
+use crate::report::ReportFile;
 
 const EXAMPLES: &str = "\
 Examples:
   gemmux check --quick
+  gemmux check --report gemmux-report.json
   gemmux check --device cuda --large
   gemmux check --device cpu --dtype bf16 --case tiles/17";
 
@@ -46,14 +49,22 @@ pub struct Arguments {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
+    /// Also measure each device beside the platform's own library, and write it all to this file,
+    /// which is fit to attach to a bug report
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
 }
 
 pub fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
     let devices = each_device(&arguments.device)?;
     let (mut reports, mut refusals) = (Vec::new(), Vec::new());
+    let mut file = arguments.report.as_deref().map(ReportFile::create).transpose()?;
     for device in &devices {
+        file.iter_mut().try_for_each(|file| file.begin(device))?;
         let start = Instant::now();
-        match check(device, arguments) {
+        let outcome = check(device, arguments);
+        let summary = outcome.as_ref().map_or_else(|refusal| refusal.to_string().into(), to_json);
+        match outcome {
             Ok(report) => {
                 if !arguments.json {
                     writeln!(
@@ -66,6 +77,10 @@ pub fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
                 reports.push(report);
             }
             Err(refusal) => refusals.push(refusal.to_string()),
+        }
+        if let Some(file) = &mut file {
+            writeln!(io::stderr(), "measuring {device} for the report")?;
+            file.finish(device, summary, &arguments.dtype)?;
         }
     }
     // Filters may leave out some of several devices, but not all.

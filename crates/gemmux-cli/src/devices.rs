@@ -86,6 +86,13 @@ fn facts(info: &DeviceInfo, usage: &DeviceUsage) -> Vec<(String, String)> {
 }
 
 fn to_json(info: &DeviceInfo, usage: &DeviceUsage) -> Value {
+    let mut device = facts_as_json(info);
+    device["used_memory_bytes"] = usage.used_memory_bytes.into();
+    device["busy_percent"] = usage.busy_percent.into();
+    device
+}
+
+pub fn facts_as_json(info: &DeviceInfo) -> Value {
     let limits = info.limits.iter().map(|&(name, value)| (name.into(), value.into()));
     json!({
         "name": info.name,
@@ -96,8 +103,6 @@ fn to_json(info: &DeviceInfo, usage: &DeviceUsage) -> Value {
         "driver": info.driver,
         "compute_units": info.compute_units,
         "memory_bytes": info.memory_bytes,
-        "used_memory_bytes": usage.used_memory_bytes,
-        "busy_percent": usage.busy_percent,
         "dtypes": names(&info.dtypes),
         "matrix_unit_dtypes": names(&info.matrix_unit_dtypes),
         "limits": Map::from_iter(limits),

@@ -12,6 +12,7 @@ mod interrupt;
 mod multiply;
 mod operand;
 mod preview;
+mod report;
 mod run;
 mod shape;
 #[cfg(unix)]

@@ -49,6 +49,26 @@ fn check_counts_each_kernel() {
 }
 
 #[test]
+fn a_report_has_the_check_and_the_speeds_and_no_folder() {
+    let folder = Folder::new();
+    let check = "check --device cpu --dtype f32 --case extra --random 5 --report";
+    folder.fails(&format!("{check} no/such.json"), &["can't write no/such.json"]);
+    // The reason that OpenCL is absent quotes this path.
+    let driver = folder.path("ada/driver.so");
+    let mut command = folder.gemmux(&format!("{check} r.json"));
+    assert!(command.env("OCL_ICD_VENDORS", driver).output().unwrap().status.success());
+    let text = String::from_utf8(folder.bytes("r.json")).unwrap();
+    assert!(!text.contains("/ada"), "{text}");
+    let report: Value = serde_json::from_str(&text).unwrap();
+    let (cpu, product) = (&report["devices"][0], &report["devices"][0]["speed"]["products"][0]);
+    assert!(report["unfinished"].is_null() && cpu["check"]["ok"] == true, "{text}");
+    let rates = product["kernels"].as_object().unwrap();
+    assert!(rates.len() > 1 && rates.values().all(|rate| rate.as_f64() > Some(0.0)), "{text}");
+    let has_library = !cpu["speed"]["library"].as_str().unwrap().starts_with("none of");
+    assert_eq!(product["library"].as_f64() > Some(0.0), has_library, "{text}");
+}
+
+#[test]
 fn bench_reports_each_shape_and_type() {
     let report = json("bench 8x4x16 3x2x5x7 --device cpu --dtype f32,bf16 --transpose-b --json");
     let results = report["results"].as_array().unwrap();
