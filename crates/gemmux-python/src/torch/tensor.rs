@@ -66,7 +66,10 @@ impl Api {
         if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             return Ok(None);
         }
-        Err(PyValueError::new_err("tensors must be on the CPU or an NVIDIA GPU: move them there"))
+        Err(PyValueError::new_err(
+            "tensors must be on the CPU or an NVIDIA GPU: move them with .cpu(), \
+             and on a Mac pass device=\"metal\" for its GPU",
+        ))
     }
 
     /// Sets the origin of the tensor's `layout`, after checking that its elements are all there.

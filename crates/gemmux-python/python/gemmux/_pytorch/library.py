@@ -74,4 +74,5 @@ def check_device(tensor: Any, device: Any) -> None:
     if tensor.device != device:
         raise ValueError(f"tensors are on {device} and {tensor.device}: move them to one")
     if device.type not in ("cpu", "cuda", "meta"):
-        raise ValueError(f"tensors on {device} are not supported: move them to the CPU")
+        hint = ', and pass device="metal" for Apple\'s GPU' if device.type == "mps" else ""
+        raise ValueError(f"tensors on {device} are not supported: move them with .cpu(){hint}")
