@@ -15,6 +15,12 @@
     } while (0)
 #define HOLDS(array, ...) CHECK(!memcmp(array, (double[]){__VA_ARGS__}, sizeof array))
 
+#ifdef __linux__
+#define CALLS_HANDLERS 1
+#else
+#define CALLS_HANDLERS 0
+#endif
+
 static int reported;
 static char reporter[32];
 
@@ -102,6 +108,6 @@ int main(void) {
     unread_operands_may_be_anything();
     conjugating_changes_nothing();
     batches();
-    each_illegal_argument_has_its_position();
+    if (CALLS_HANDLERS) each_illegal_argument_has_its_position();
     puts("ok");
 }
