@@ -1,7 +1,7 @@
 //! Compares gemmux with other matrix-multiplication libraries, and fits its cost models.
 //!
 //! Each module imports only those before it in this list: `input`, `report`, `measure`, `fixtures`,
-//! `peers`, `suites`, `run`, `fit`, `quantised`.
+//! `peers`, `suites`, `run`, `quantised`, `fit`.
 
 mod fit;
 mod fixtures;

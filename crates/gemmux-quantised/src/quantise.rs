@@ -12,33 +12,35 @@ use crate::search::{Freedom, Search};
 use crate::tiled::dimensions;
 use crate::{
     Blocks, Codes, Encoding, Factor, Offset, RowWriter, Scalar, Table, TileLayout, Tiled,
-    WeightFormat,
+    WeightFormat, lossless,
 };
 
 /// The range of a group, and any value that it is rounded to, is finite below this.
 const MAX_MAGNITUDE: f32 = f32::MAX / 4.0;
 
-/// The encoding that a format usually has.
-fn encoding_of(format: WeightFormat) -> Result<Encoding> {
-    use Factor::{E4M3TimesF32, F16, F32};
-    use WeightFormat::*;
-    let (integers, row) = (|bits, zero| Codes::Integer { bits, zero }, Encoding::WHOLE_ROW);
-    let (codes, group, factor, offset) = match format {
-        Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | Iq4Nl | Iq4Xs
-        | MxFp4 => return Ok(Blocks::of(format).expect("the format is GGUF's").encoding),
-        Gptq4 => (integers(4, 8), 128, F16, Offset::None),
-        Gptq8 => (integers(8, 128), 128, F16, Offset::None),
-        Awq4 => (integers(4, 0), 128, F16, Offset::ZeroPoint),
-        Mlx4 => (integers(4, 0), 64, F16, Offset::LikeScale),
-        Mlx8 => (integers(8, 0), 64, F16, Offset::LikeScale),
-        Nf4 => (Codes::Table(Table::Nf4), 64, F32, Offset::None),
-        NvFp4 => (Codes::Table(Table::E2M1), 16, E4M3TimesF32, Offset::None),
-        Fp8 => (Codes::E4M3, row, F32, Offset::None),
-        Fp8E5M2 => (Codes::E5M2, row, F32, Offset::None),
-        Int8 => (integers(8, 128), row, F32, Offset::None),
-        Bf16In12 => bail!(Unsupported, "{format} is lossless, so it takes only bf16 weights"),
-    };
-    Ok(Encoding { codes, group, factor, offset })
+impl Encoding {
+    /// The encoding that a format usually has.
+    pub fn usual(format: WeightFormat) -> Self {
+        use Factor::{E4M3TimesF32, F16, F32};
+        use WeightFormat::*;
+        let (integers, row) = (|bits, zero| Codes::Integer { bits, zero }, Encoding::WHOLE_ROW);
+        let (codes, group, factor, offset) = match format {
+            Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | Iq4Nl | Iq4Xs
+            | MxFp4 => return Blocks::of(format).expect("the format is GGUF's").encoding,
+            Gptq4 => (integers(4, 8), 128, F16, Offset::None),
+            Gptq8 => (integers(8, 128), 128, F16, Offset::None),
+            Awq4 => (integers(4, 0), 128, F16, Offset::ZeroPoint),
+            Mlx4 => (integers(4, 0), 64, F16, Offset::LikeScale),
+            Mlx8 => (integers(8, 0), 64, F16, Offset::LikeScale),
+            Nf4 => (Codes::Table(Table::Nf4), 64, F32, Offset::None),
+            NvFp4 => (Codes::Table(Table::E2M1), 16, E4M3TimesF32, Offset::None),
+            Fp8 => (Codes::E4M3, row, F32, Offset::None),
+            Fp8E5M2 => (Codes::E5M2, row, F32, Offset::None),
+            Int8 => (integers(8, 128), row, F32, Offset::None),
+            Bf16In12 => return lossless::ENCODING,
+        };
+        Self { codes, group, factor, offset }
+    }
 }
 
 fn freedom_of(Encoding { codes, factor, offset, .. }: Encoding) -> Freedom {
@@ -218,7 +220,11 @@ impl Tiled {
         shape: &[usize],
         mut read_row: impl FnMut(usize, &mut [f32]) -> Result<(), E>,
     ) -> Result<Self, E> {
-        let ([.., cols], encoding) = (dimensions(shape)?, encoding_of(format)?);
+        if format == WeightFormat::Bf16In12 {
+            let reason = format!("{format} is lossless, so it takes only bf16 weights");
+            return Err(Error::Unsupported(reason).into());
+        }
+        let ([.., cols], encoding) = (dimensions(shape)?, Encoding::usual(format));
         let (layout, grid) = (TileLayout::new(encoding, cols)?, Grid::new(encoding.codes));
         let search = Search {
             grid: &grid,

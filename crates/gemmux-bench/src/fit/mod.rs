@@ -3,6 +3,7 @@
 mod accuracy;
 mod least_squares;
 mod samples;
+mod weights;
 
 use std::path::{Path, PathBuf};
 
@@ -32,6 +33,8 @@ pub enum Step {
         #[command(flatten)]
         settings: Box<Settings>,
     },
+    /// Times every CUDA kernel for quantised weights
+    Weights(weights::Options),
     /// Prints the constants that fit such times best. It needs the hardware that was measured,
     /// because a cost model reads its device's description
     Solve {
@@ -48,6 +51,7 @@ pub enum Step {
 pub fn run(step: Step) -> Result<bool> {
     match step {
         Step::Measure { platform, csv, settings } => measure(platform, &csv, *settings),
+        Step::Weights(options) => weights::measure(&options),
         Step::Solve { file, hold_out } => solve(&file, hold_out).map(|()| true),
     }
 }
@@ -93,7 +97,9 @@ fn solve(path: &Path, held_out_percent: u8) -> Result<()> {
     let model = CostModel::new(&samples.open_device()?)?;
     let (names, old): (Vec<_>, Vec<_>) = model.constants().into_iter().unzip();
     ensure!(!old.is_empty(), "this device's cost model has no constants to fit");
-    let predict = |product: &Product, values: &[f64]| Ok(model.predict(&product.workload, values)?);
+    let predict = |product: &Product, values: &[f64]| {
+        Ok(model.predict_quantised(&product.workload, product.quantised, values)?)
+    };
 
     let mut products = samples.products()?;
     for product in &mut products {

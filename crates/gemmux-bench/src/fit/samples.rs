@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use gemmux::{Device, Precision, Workload};
+use gemmux::{DType, Device, Precision, WeightFormat, Workload};
 use serde::{Deserialize, Serialize};
 
 use crate::input::shape::Shape;
@@ -12,18 +12,20 @@ use crate::report::Report;
 
 /// One kernel's time on one product.
 #[derive(Serialize, Deserialize)]
-struct Sample {
-    shape: String,
-    dtype: String,
-    precision: String,
-    kernel: String,
-    seconds: f64,
+pub struct Sample {
+    pub shape: String,
+    /// The type of A, and of B too unless that is quantised.
+    pub dtype: String,
+    pub weights: Option<String>,
+    pub precision: String,
+    pub kernel: String,
+    pub seconds: f64,
 }
 
 pub struct Samples {
     /// The `# key: value` lines.
     header: Vec<(String, String)>,
-    rows: Vec<Sample>,
+    pub rows: Vec<Sample>,
 }
 
 /// Kernels' names with their times in seconds.
@@ -33,6 +35,7 @@ pub type Times = Vec<(String, f64)>;
 pub struct Product {
     pub shape: String,
     pub workload: Workload,
+    pub quantised: [Option<WeightFormat>; 2],
     pub times: Times,
 }
 
@@ -64,12 +67,7 @@ fn hardware(device: &Device) -> String {
 }
 
 impl Samples {
-    pub fn of_report(
-        device: &Device,
-        method: String,
-        report: &Report,
-        precision: Precision,
-    ) -> Self {
+    pub fn new(device: &Device, method: String, rows: Vec<Sample>) -> Self {
         let info = device.info().expect("a platform has one device");
         let limits = info.limits.iter().map(|(name, value)| format!("{name}={value}"));
         let header = [
@@ -81,16 +79,26 @@ impl Samples {
             ("command", Vec::from_iter(std::env::args().skip(1)).join(" ")),
             ("method", method),
         ];
+        Self { header: header.map(|(key, value)| (key.into(), value)).into(), rows }
+    }
+
+    pub fn of_report(
+        device: &Device,
+        method: String,
+        report: &Report,
+        precision: Precision,
+    ) -> Self {
         let rows = report.rows.iter().flat_map(|row| {
             row.sweep.iter().map(move |measurement| Sample {
                 shape: row.shape.to_string(),
                 dtype: row.dtype.clone(),
+                weights: None,
                 precision: precision.to_string(),
                 kernel: measurement.name.clone(),
                 seconds: measurement.seconds,
             })
         });
-        Self { header: header.map(|(key, value)| (key.into(), value)).into(), rows: rows.collect() }
+        Self::new(device, method, rows.collect())
     }
 
     pub fn len(&self) -> usize {
@@ -133,17 +141,21 @@ impl Samples {
     }
 
     pub fn products(&self) -> Result<Vec<Product>> {
-        let key = |it: &Sample| [&it.shape, &it.dtype, &it.precision].map(String::clone);
+        let key = |it: &Sample| {
+            ([&it.shape, &it.dtype, &it.precision].map(String::clone), it.weights.clone())
+        };
         let product = |rows: &[Sample]| {
-            let Sample { shape: name, dtype, precision, .. } = &rows[0];
+            let Sample { shape: name, dtype, weights, precision, .. } = &rows[0];
             let shape: Shape = name.parse()?;
-            let workload = Workload::new(dtype.parse()?, shape.m, shape.n, shape.k)
+            let quantised = [dtype.parse().ok(), weights.as_deref().map(str::parse).transpose()?];
+            let dtype = if quantised[0].is_some() { DType::F32 } else { dtype.parse()? };
+            let workload = Workload::new(dtype, shape.m, shape.n, shape.k)
                 .batch(shape.batch)
                 .transpose_a(shape.a().transposed)
                 .transpose_b(shape.b().transposed)
                 .precision(precision.parse()?);
             let times = rows.iter().map(|row| (row.kernel.clone(), row.seconds)).collect();
-            Ok(Product { shape: name.clone(), workload, times })
+            Ok(Product { shape: name.clone(), workload, quantised, times })
         };
         self.rows.chunk_by(|a, b| key(a) == key(b)).map(product).collect()
     }

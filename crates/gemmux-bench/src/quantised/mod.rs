@@ -18,13 +18,13 @@ const ROUND_OPERATIONS: usize = 20_000_000_000;
 pub struct Shapes {
     /// The rows of activations
     #[arg(long, value_delimiter = ',', value_parser = count, default_value = "1,4,16,64,512")]
-    rows: Vec<usize>,
+    pub rows: Vec<usize>,
     /// The weights' shapes, as OUTPUTSxINPUTS
     #[arg(long, value_delimiter = ',', value_parser = layer, default_value = "4096x4096,14336x4096,4096x14336,1536x1536")]
-    layer: Vec<(usize, usize)>,
+    pub layer: Vec<(usize, usize)>,
     /// Each figure is the median of this many rounds, which the sides take in turn
     #[arg(long, value_parser = count, default_value_t = 7)]
-    rounds: usize,
+    pub rounds: usize,
 }
 
 fn count(text: &str) -> Result<usize> {
@@ -47,12 +47,12 @@ fn copies_for([m, n, k]: [usize; 3], bytes: usize) -> usize {
     COLD_BYTES.div_ceil(bytes).min(ROUND_OPERATIONS.div_ceil(2 * m * n * k)).min(512)
 }
 
-fn normal_values(len: usize, seed: u64) -> Vec<f32> {
+pub fn normal_values(len: usize, seed: u64) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..len).map(|_| (0..12).map(|_| random.f32() - 0.5).sum()).collect()
 }
 
-fn median(values: &mut [f64]) -> f64 {
+pub fn median(values: &mut [f64]) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }

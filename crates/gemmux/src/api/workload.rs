@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::error::{Result, bail};
-use crate::format::DType;
+use crate::format::{DType, Quantisation};
 use crate::problem::{Alignment, Options, Precision, Problem, Signature};
 use crate::tensor::Layout;
 
@@ -67,12 +67,23 @@ impl Workload {
     }
 
     pub(crate) fn problem(&self) -> Result<Problem> {
+        self.quantised_problem([None; 2])
+    }
+
+    /// The problem with one quantised matrix in the place of A or B.
+    pub(crate) fn quantised_problem(
+        &self,
+        quantised: [Option<Quantisation>; 2],
+    ) -> Result<Problem> {
         if self.batch == 0 || self.sizes.contains(&0) {
             bail!(InvalidArgument, "{self} has a size of 0, which leaves nothing to multiply");
         }
         let [a, b, c] = self.shapes().map(|shape| Layout::contiguous(&shape));
         let turn = |layout: Layout, turned| if turned { layout.transposed() } else { layout };
-        let (a, b) = (&turn(a?, self.transposed[0]), &turn(b?, self.transposed[1]));
+        let [m, n, k] = self.sizes;
+        let a = &quantised[0].map_or(Ok(turn(a?, self.transposed[0])), |it| it.strided(&[m, k]))?;
+        let weights = quantised[1].map(|it| it.strided(&[n, k])).transpose()?;
+        let b = &weights.map_or(turn(b?, self.transposed[1]), |layout| layout.transposed());
         let (a, b, c) = ((self.dtype, a), (self.dtype, b), (self.dtype.promoted(self.dtype), &c?));
         let signature = Signature {
             a,
@@ -80,7 +91,7 @@ impl Workload {
             c,
             bias: None,
             alignment: Alignment::FULL,
-            quantised: [None; 2],
+            quantised,
             conjugated: [false; 3],
         };
         Problem::new(signature, &Options { precision: self.precision, ..Options::PLAIN })

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
-use gemmux_quantised::{Blocks, Codes, RowReader, TILE_ROWS, TileLayout, UNIT};
+use gemmux_quantised::{Blocks, Codes, Encoding, RowReader, TILE_ROWS, TileLayout, UNIT};
 
 use super::{DType, Float};
 use crate::WeightFormat;
@@ -24,6 +24,15 @@ pub(crate) struct Quantisation {
 }
 
 impl Quantisation {
+    /// Rows of `cols` values, with the format's usual groups.
+    pub fn usual(format: WeightFormat, cols: usize) -> Result<Self> {
+        Ok(Self {
+            format,
+            layout: TileLayout::new(Encoding::usual(format), cols)?,
+            is_blocks: false,
+        })
+    }
+
     /// It is never 1, so a stride tells whether an axis is along the rows. Nor does a stack ever
     /// continue a row, which lowering would fold into it: tiles have spare rows, and blocks a gap.
     #[inline]

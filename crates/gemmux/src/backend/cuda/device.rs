@@ -107,9 +107,11 @@ impl CudaDevice {
             let context = self.card().context()?;
             let is_new = |source| !context.has_module(&source);
             if self.queue()?.serves_a_framework() && program.sources().any(is_new) {
-                precompile::compile_related(problem, self.shared.kernels, context);
+                // A kernel that doesn't compile is dealt with below.
+                let likely = precompile::related_sources(problem, &self.shared.kernels);
+                _ = context.modules(&Vec::from_iter(program.sources()), &likely);
             }
-            match self.shared.known_answers.require(self.card(), problem, &program) {
+            match self.shared.known_answers.require(self.card(), &program) {
                 Ok(()) => return Prepared::new(problem, program, context).map(Some),
                 Err(cause) if cause.kind() == ErrorKind::OutOfMemory => return Err(cause),
                 Err(cause) => _ = first_refusal.get_or_insert(cause),

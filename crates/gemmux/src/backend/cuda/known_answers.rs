@@ -50,7 +50,7 @@ impl KnownAnswers {
     }
 
     /// Succeeds if every kernel of the program may be used.
-    pub fn require(&self, card: &Card, problem: &Problem, program: &Program) -> Result<()> {
+    pub fn require(&self, card: &Card, program: &Program) -> Result<()> {
         let is_by_weights = matches!(program.family(), Family::Quantised(_));
         let verdicts = if is_by_weights { &self.by_weights } else { &self.verdicts };
         if verdicts.is_trusted() {
@@ -59,8 +59,7 @@ impl KnownAnswers {
         let (name, mut sources) = (program.name(), program.sources());
         for panel in &program.panels {
             let refusal = || error!(Unsupported, "{name} refuses the product that tests it");
-            let (small, program) =
-                panel.shrunk(&card.gpu, problem.precision).ok_or_else(refusal)?;
+            let (small, program) = panel.shrunk(&card.gpu).ok_or_else(refusal)?;
             let key = (sources.by_ref().take(panel.launches).collect(), Form::of(&small));
             let test = || self.run(card, &small, program);
             verdicts.require((&key, &name), || identity(card, &key.0), test)?;

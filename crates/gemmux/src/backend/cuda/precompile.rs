@@ -1,62 +1,29 @@
-//! Compiles, on idle cores, the kernels that a neural network is about to need.
+//! Predicts the kernels that a neural network is about to need, so that idle cores can compile them.
 //!
 //! A training step meets its products one after another, so it would wait for each of about ten
 //! kernels in turn. But the products are related: a layer's two gradients follow from its shape,
 //! and the other layers have the same rows and similar widths. Precompiling never changes a call's
 //! choice of kernel.
 
-use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
-use std::thread;
-
-use super::driver::Context;
+use super::kernels::Source;
 use super::select::CudaCatalogue;
 use crate::backend::ranking::rank;
 use crate::format::Float;
-use crate::host::threads::starting_threads;
 use crate::problem::{Batch, BatchAxis, Epilogue, Matrix, Problem};
-use crate::sync::lock;
 
 /// The widest layers of most networks are about this many times as wide as the narrowest.
 const WIDENING: usize = 4;
 
-/// The number of compiling threads, and the process that they are in. A child of `fork` has none of
-/// them.
-static BUSY: AtomicUsize = AtomicUsize::new(0);
-static PROCESS: AtomicU32 = AtomicU32::new(0);
-static IS_EXITING: AtomicBool = AtomicBool::new(false);
-
-/// Starts threads that compile the kernels of related products, and returns at once. They ignore
-/// failures, which the product that needs the kernel will meet again.
-pub(super) fn compile_related(problem: &Problem, kernels: CudaCatalogue, context: &Arc<Context>) {
-    let related = related(problem);
-    let spare_threads = (crate::num_threads() - 1).saturating_sub(BUSY.load(SeqCst));
-    let count = spare_threads.min(related.len());
-    let backlog = Arc::new((Mutex::new(related), Mutex::new(HashSet::new())));
-    wait_at_exit();
-    for _ in 0..count {
-        let (backlog, context, busy) = (Arc::clone(&backlog), Arc::clone(context), Busy::new());
-        let work = move || {
-            let ((related, taken), _busy) = (&*backlog, busy);
-            while let Some(next) = { lock(related).pop() }.filter(|_| !IS_EXITING.load(SeqCst)) {
-                let best = rank(&kernels, &next).into_iter().next();
-                for source in best.iter().flat_map(|best| best.config.sources()) {
-                    let is_mine = lock(taken).insert(source);
-                    if is_mine && !context.has_module(&source) {
-                        _ = context.module(&source);
-                    }
-                }
-            }
-        };
-        _ = starting_threads(|| thread::Builder::new().name("gemmux-compile".into()).spawn(work));
-    }
+/// The kernels of related products, the most urgent first.
+pub(super) fn related_sources(problem: &Problem, kernels: &CudaCatalogue) -> Vec<Source> {
+    let best = related(problem).into_iter().filter_map(|it| rank(kernels, &it).into_iter().next());
+    best.flat_map(|best| Vec::from_iter(best.config.sources())).collect()
 }
 
-/// The products that are likely to follow, with the earliest at the end.
+/// The products that are likely to follow, in their order.
 fn related(problem: &Problem) -> Vec<Problem> {
-    // Quantised weights are not trained.
-    if problem.quantised != [None; 2] {
+    // Quantised weights are not trained, and a k of 0 has no gradients.
+    if problem.is_quantised() || problem.k() == 0 {
         return Vec::new();
     }
     let problem =
@@ -81,7 +48,7 @@ fn related(problem: &Problem) -> Vec<Problem> {
         let of_b = if b { ([n, k, m], [true, a]) } else { ([k, n, m], [!a, false]) };
         [([m, k, n], [false, !b]), of_b].map(|(sizes, layout)| like(&problem, sizes, layout))
     });
-    layers.chain(gradients).rev().collect()
+    layers.chain(gradients).collect()
 }
 
 /// A plain product of dense matrices, with the problem's types and number of products.
@@ -98,42 +65,6 @@ fn like(problem: &Problem, [m, n, k]: [usize; 3], transposed: [bool; 2]) -> Prob
         batch: Batch::new([BatchAxis { len: problem.batch.len(), a, b, c, bias: 0 }]),
         epilogue: Epilogue::default(),
         ..problem.clone()
-    }
-}
-
-/// Counts one thread as busy until it is dropped, whether or not the thread could be started.
-struct Busy;
-
-impl Busy {
-    fn new() -> Self {
-        BUSY.fetch_add(1, SeqCst);
-        Self
-    }
-}
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        BUSY.fetch_sub(1, SeqCst);
-    }
-}
-
-/// The driver must not be shut down under a thread that compiles. Its own exit handlers were
-/// registered earlier, so they run after this one. Windows ends the threads first.
-fn wait_at_exit() {
-    #[cfg(unix)]
-    extern "C" fn wait() {
-        IS_EXITING.store(true, SeqCst);
-        while BUSY.load(SeqCst) > 0 && PROCESS.load(SeqCst) == std::process::id() {
-            thread::sleep(std::time::Duration::from_millis(1));
-        }
-    }
-    if PROCESS.swap(std::process::id(), SeqCst) == 0 {
-        // SAFETY: the handler is a function of this library, and the C library runs it before
-        // unloading that.
-        #[cfg(unix)]
-        unsafe {
-            libc::atexit(wait)
-        };
     }
 }
 
@@ -156,5 +87,6 @@ mod tests {
         ] {
             assert!(predicted.contains(&product(sizes, layout)), "{sizes:?} {layout}");
         }
+        assert_eq!(related(&product([5, 7, 0], "nn")), []);
     }
 }

@@ -23,7 +23,7 @@ pub(super) struct Prepared {
 
 impl Prepared {
     pub fn new(problem: &Problem, program: Program, context: &Context) -> Result<Self> {
-        let modules = context.modules(&Vec::from_iter(program.sources()))?;
+        let modules = context.modules(&Vec::from_iter(program.sources()), &[])?;
         Ok(Self {
             problem: problem.clone(),
             grid: GridBatch::new(&problem.batch),

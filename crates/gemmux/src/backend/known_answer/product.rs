@@ -5,7 +5,7 @@ use super::Verdict;
 use crate::backend::Kernel;
 use crate::backend::fixture::{Allocator, Case, Fixture, OperandSpec, Values};
 use crate::error::Result;
-use crate::format::Float;
+use crate::format::{Float, Quantisation};
 use crate::problem::{Alignment, BatchAxis, ByWeights, Matrix, Options, Precision, Problem};
 
 /// The test looks for wrong code, so it lets a driver's `exp` and `erfc` be a little inaccurate.
@@ -54,29 +54,36 @@ fn case_of(problem: &Problem, alpha: f64) -> Case {
         bias.holding(Values::Integers(2))
     });
     let beta = if epilogue.reads_c { 0.5 } else { 0.0 };
-    case.options =
-        Options { alpha, beta, activation: epilogue.activation, precision, ..Options::PLAIN };
-    Case { is_exact: true, activation_error: Some(ACTIVATION_ERROR), ..case }
+    case.options = Options { alpha, beta, activation: epilogue.activation, precision, ..Options::PLAIN };
+    let made_up = |stored: Quantisation, rows| {
+        let example = (stored.format, stored.layout.encoding, stored.layout.is_permuted);
+        OperandSpec::quantised(example, &[rows, problem.k()])
+    };
+    if let Some(stored) = problem.quantised[0] {
+        case.a = made_up(stored, problem.m());
+    }
+    if let Some(stored) = problem.quantised[1] {
+        case.b = made_up(stored, problem.n());
+        case.b.layout = case.b.layout.transposed();
+    }
+    Case { is_exact: !problem.is_quantised(), activation_error: Some(ACTIVATION_ERROR), ..case }
 }
 
-/// A case with made-up weights, and activations that `fast` may round without changing them.
+/// A case with activations that `fast` may round without changing them.
 fn case_of_weights(product: &ByWeights, alpha: f64) -> Case {
-    let ByWeights { problem, weights, is_transposed } = product;
-    let example = (weights.format, weights.layout.encoding, weights.layout.is_permuted);
+    let ByWeights { problem, is_transposed, .. } = product;
     let mut case = case_of(problem, alpha);
-    case.b = OperandSpec::quantised(example, &[problem.n(), problem.k()]);
-    case.b.layout = case.b.layout.transposed();
     // The bound of a long sum would hide one wrong weight, so the first run has few terms.
     case.a.values = match (alpha == 1.0, problem.precision) {
         (true, Precision::Fast) => Values::OneHot,
         (true, Precision::Accurate | Precision::Strict) => Values::Sparse,
         (false, _) => Values::Integers(1),
     };
-    Case { is_exact: false, is_transposed: *is_transposed, ..case }
+    Case { is_transposed: *is_transposed, ..case }
 }
 
-/// Tests a kernel that was prepared for `problem`, on buffers from the kernel's own queue. A problem
-/// with a quantised operand must be a product [by weights](Problem::by_weights).
+/// Tests a kernel that was prepared for `problem`, on buffers from the kernel's own queue. A
+/// quantised operand must be one matrix, whose rows are along k.
 pub(in crate::backend) fn run(
     problem: &Problem,
     kernel: &dyn Kernel,

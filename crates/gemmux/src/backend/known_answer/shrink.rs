@@ -58,7 +58,7 @@ pub(super) fn with_cols(weights: Quantisation, cols: usize) -> Quantisation {
 /// Gives `problem` other `sizes`, except on axes shorter than 2, and at most two matrices along each
 /// of two batch `axes`. The shrunk axes are returned too, because a problem may reorder its own.
 ///
-/// A problem with a quantised operand must be a product [by weights](Problem::by_weights).
+/// A quantised operand must be one matrix, whose rows are along k.
 pub(in crate::backend) fn shrink(
     problem: &Problem,
     axes: [BatchAxis; 2],

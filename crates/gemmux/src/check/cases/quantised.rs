@@ -33,8 +33,13 @@ pub(super) fn add(suite: &mut Suite) {
         for (dtype, variant) in [(DType::F32, Variant::default()), (narrow, fused)] {
             let case = |shape, spacings| weights(example, dtype, variant, shape, spacings);
             let [m, n] = [1 + random.below(8), 1 + random.below(70)];
+            let [rows, k] = [random.pick(&[9, 20, 37]), random.pick(&[1088, 1280])];
             for shape in [single(1, 83, 1056), single(m, n, 333), single(37, 50, 544)] {
                 suite.add(QUANTISED, case(shape, any_spacings(random)));
+            }
+            if dtype != DType::F32 {
+                // Tensor cores with a pipeline of stages take k in steps of 64 or 128.
+                suite.add(QUANTISED, case(single(rows, 141, k), DENSE));
             }
             let mut fast = case(single([1, 3, 21][random.below(3)], 70, 592), DENSE);
             (fast.options.precision, fast.a.values) = (Precision::Fast, BYTES);
@@ -74,8 +79,30 @@ pub(super) fn add(suite: &mut Suite) {
                 suite.add(QUANTISED, both);
             }
         }
+        if matches!(example.0, WeightFormat::Int8 | WeightFormat::Fp8E5M2) {
+            add_codes_by_codes(suite, example);
+        }
         let large = weights(example, narrow, Variant::default(), single(300, 2100, 4096), DENSE);
         suite.add(LARGE, Case { is_sampled: true, ..large });
+    }
+}
+
+/// Adds products of two 8-bit operands whose scales cover whole rows or long groups, as tensor cores
+/// need.
+fn add_codes_by_codes(suite: &mut Suite, (format, encoding, _): Example) {
+    let other = match format {
+        WeightFormat::Int8 => (format, encoding.codes),
+        _ => (WeightFormat::Fp8, Codes::E4M3),
+    };
+    let shapes = [([0, 0], [5, 70, 1100]), ([0, 0], [150, 37, 301]), ([128, 256], [70, 130, 650])];
+    for ((groups, [m, n, k]), variant) in shapes.into_iter().zip(Variant::fused(DType::F32)) {
+        let a = (other.0, Encoding { codes: other.1, group: groups[0], ..encoding }, false);
+        let b = (format, Encoding { group: groups[1], ..encoding }, false);
+        for precision in [Precision::Accurate, Precision::Fast] {
+            let mut case = weights(b, DType::F32, variant, single(m, n, k), DENSE);
+            (case.a, case.options.precision) = (OperandSpec::quantised(a, &[m, k]), precision);
+            suite.add(QUANTISED, case);
+        }
     }
 }
 

@@ -131,16 +131,25 @@ impl Context {
         self.modules.get_or_make(source, compile)
     }
 
-    /// The module of each source. New modules compile in parallel.
-    pub(in crate::backend::cuda) fn modules(&self, sources: &[Source]) -> Result<Vec<Arc<Module>>> {
+    /// The module of each source. New modules compile in parallel, and cores that are left idle
+    /// compile the first of the `likely` ones.
+    ///
+    /// No thread outlives the call, because the driver's compiler tears itself down at exit.
+    pub(in crate::backend::cuda) fn modules(
+        &self,
+        sources: &[Source],
+        likely: &[Source],
+    ) -> Result<Vec<Arc<Module>>> {
         let module = |source| self.module(source);
         let mut seen = HashSet::new();
-        let new = sources.iter().filter(|&it| !self.has_module(it) && seen.insert(it));
+        let new =
+            sources.iter().chain(likely).filter(|&it| !self.has_module(it) && seen.insert(it));
         thread::scope(|scope| {
-            // If a thread fails, its module is compiled again below, which reports the error.
-            for source in new.skip(1).take(available_threads() - 1) {
+            // If a thread fails, the product that needs its module meets the error again.
+            for source in Vec::from_iter(new.skip(1).take(available_threads() - 1)) {
                 _ = starting_threads(|| {
-                    thread::Builder::new().spawn_scoped(scope, move || module(source))
+                    let builder = thread::Builder::new().name("gemmux-compile".into());
+                    builder.spawn_scoped(scope, move || module(source))
                 });
             }
             sources.iter().map(module).collect()

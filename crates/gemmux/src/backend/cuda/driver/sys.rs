@@ -58,11 +58,13 @@ pub enum DeviceAttribute {
 pub enum TensorMapDataType {
     Uint16 = 1,
     Uint32 = 2,
+    Uint64 = 4,
     Tfloat32 = 11,
 }
 
 #[repr(u32)]
 pub enum TensorMapSwizzle {
+    None = 0,
     Bytes32 = 1,
     Bytes64 = 2,
     Bytes128 = 3,

@@ -23,9 +23,10 @@ pub(crate) fn encode(map: &Map, origin: u64) -> Result<TensorMap> {
         Float::F16 | Float::Bf16 => DataType::Uint16,
         Float::F32 if map.rounds => DataType::Tfloat32,
         Float::F32 => DataType::Uint32,
-        Float::F64 => unreachable!("no f64 kernel uses the TMA"),
+        Float::F64 => DataType::Uint64,
     };
     let swizzle = match map.box_size[0] as usize * size {
+        _ if !map.swizzles => Swizzle::None,
         32 => Swizzle::Bytes32,
         64 => Swizzle::Bytes64,
         _ => Swizzle::Bytes128,

@@ -18,6 +18,7 @@ pub(crate) enum Slot {
     C,
     Bias,
     /// In an emulated product, these hold the scale and the status of each row of an operand.
+    /// The first also holds the scales of quantised activations.
     RecordsOfA,
     RecordsOfB,
     /// In an emulated product, this holds the split kernel's partial results or the fallback flags.

@@ -17,7 +17,7 @@ mod raster;
 pub(super) mod repack;
 pub(super) mod wgmma;
 
-use self::quantised::{dequantise, gather};
+use self::quantised::{dequantise, gather, untile};
 pub(super) use self::{access::*, arguments::*, epilogue::*, raster::*};
 use super::emulation::{self, split};
 use super::ptx::{self, Block, Target, Word, block, either};
@@ -35,6 +35,7 @@ pub(super) enum Spec {
     Convert(convert::Spec),
     Quantised(quantised::Spec),
     Gather(gather::Spec),
+    Untile(untile::Spec),
     Dequantise(dequantise::Spec),
 }
 
@@ -60,13 +61,14 @@ impl Spec {
             Self::Convert(_) => convert::BLOCK,
             Self::Quantised(spec) => spec.block(),
             Self::Gather(_) => gather::BLOCK,
+            Self::Untile(_) => untile::BLOCK,
             Self::Dequantise(_) => dequantise::BLOCK,
         }
     }
 
     /// Whether the job prepares an operand. As a second job, it then has blocks of its own.
     pub fn prepares(&self) -> bool {
-        matches!(self, Self::Repack(_) | Self::Split(_) | Self::Gather(_))
+        matches!(self, Self::Repack(_) | Self::Split(_) | Self::Gather(_) | Self::Untile(_))
     }
 
     /// `block` is the block's index among those of this job.
@@ -81,6 +83,7 @@ impl Spec {
             Self::Convert(spec) => convert::generate(spec, block),
             Self::Quantised(spec) => quantised::generate(spec),
             Self::Gather(spec) => gather::generate(spec, block),
+            Self::Untile(spec) => untile::generate(spec, block),
             Self::Dequantise(spec) => dequantise::generate(spec),
         }
     }
@@ -99,6 +102,7 @@ impl Source {
             Spec::Convert(_) => "gemmux_convert",
             Spec::Quantised(_) => "gemmux_quantised",
             Spec::Gather(_) => "gemmux_gather",
+            Spec::Untile(_) => "gemmux_untile",
             Spec::Dequantise(_) => "gemmux_dequantise",
         }
     }

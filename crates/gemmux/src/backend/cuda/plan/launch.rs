@@ -41,6 +41,15 @@ pub(crate) struct Map {
     pub rounds: bool,
     /// Whether loads prefetch the next 128 bytes into L2, for the next k tile.
     pub streams: bool,
+    /// Whether a box's rows are swizzled in shared memory.
+    pub swizzles: bool,
+}
+
+impl Map {
+    /// A swizzled map whose loads do no more than copy.
+    pub fn new(array: Array, batch: [usize; 2], major: Major, box_size: [u32; 2]) -> Self {
+        Self { array, batch, major, box_size, rounds: false, streams: false, swizzles: true }
+    }
 }
 
 /// Split-K's parts, which all have the same length. The last may reach beyond k.

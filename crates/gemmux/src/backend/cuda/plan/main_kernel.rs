@@ -78,7 +78,11 @@ impl Builder<'_> {
             for plane in 0..method.planes() as isize {
                 let array = operand.moved_by(plane * operand.part_stride);
                 let batch = operand.own_batch(product.batch);
-                launch.maps.push(Map { array, batch, major, box_size, rounds, streams });
+                launch.maps.push(Map {
+                    rounds,
+                    streams,
+                    ..Map::new(array, batch, major, box_size)
+                });
             }
         }
         if let Store::Tma(major) = store {
@@ -87,7 +91,7 @@ impl Builder<'_> {
             if parts.count > 1 {
                 (array.batch_strides[1], batch[1]) = (array.part_stride, parts.count);
             }
-            launch.maps.push(Map { array, batch, major, box_size, rounds: false, streams: false });
+            launch.maps.push(Map::new(array, batch, major, box_size));
         }
         Some(launch)
     }

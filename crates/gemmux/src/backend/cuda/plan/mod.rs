@@ -49,7 +49,7 @@ impl Family {
         let (blocks, for_each_item) = match self {
             Self::Wgmma(_, shape) => (shape.blocks_per_sm, shape.cluster_size()),
             Self::Pipelined(_, shape) => (shape.blocks_per_sm, 1),
-            Self::Quantised(shape) => (shape.blocks_per_sm, 1),
+            Self::Quantised(shape) => (shape.blocks_per_sm, shape.cluster),
             // The direct kernel's items belong to teams, so its threads are counted instead.
             Self::Direct(shape) => (1024, shape.team),
         };

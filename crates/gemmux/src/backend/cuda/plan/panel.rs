@@ -7,7 +7,7 @@ use crate::backend::cuda::emulation;
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::quantised::Method;
 use crate::backend::known_answer::shrink;
-use crate::problem::{Alignment, BatchAxis, Bias, Epilogue, Precision, Problem};
+use crate::problem::{Alignment, BatchAxis, Bias, Epilogue, Problem};
 
 /// Small sizes keep their remainder by this, because the width of accesses depends on it.
 const VECTOR: usize = 8;
@@ -25,7 +25,7 @@ pub(crate) struct Panel {
 
 impl Panel {
     /// A small problem, and its program, whose launches have the same sources as this panel's.
-    pub fn shrunk(&self, gpu: &Gpu, precision: Precision) -> Option<(Problem, Program)> {
+    pub fn shrunk(&self, gpu: &Gpu) -> Option<(Problem, Program)> {
         let Product { operands: [a, b], c, bias, batch, reads_c, activation, .. } = self.product;
         // A panel keeps the whole product's batch axes, even one that it has cut to a length of 1.
         let axes = [0, 1].map(|axis| {
@@ -40,7 +40,7 @@ impl Panel {
             c: c.matrix,
             output: c.dtype,
             epilogue: Epilogue { reads_c, bias, activation },
-            precision,
+            precision: self.product.precision,
             alignment: Alignment { a: a.alignment, b: b.alignment, c: c.alignment },
             quantised: self.product.quantised,
             ..Problem::plain(a.dtype, [1; 3])
@@ -55,15 +55,17 @@ impl Panel {
         let ([rows, cols], tile_k) = self.family.tile();
         let k_tiles = match self.family {
             Family::Wgmma(..) => 9,
-            Family::Quantised(shape) if shape.method == Method::Wgmma => 9,
+            Family::Quantised(shape) if shape.method == Method::Wgmma => {
+                9_usize.div_ceil(shape.cluster as usize)
+            }
             Family::Pipelined(..) => 5,
             Family::Direct(_) | Family::Quantised(_) => 2,
         };
         let min_k = if self.family.is_emulated() { emulation::MIN_K } else { 0 };
         let small_k = min_k.max(k_tiles * tile_k * self.parts.min(2));
         let ([m, n], k) = (self.product.mn(), self.product.k());
-        // Activations are gathered unless they fill whole units, and `wgmma` takes units in pairs.
-        let k_period = if let Family::Quantised(_) = self.family { 2 * UNIT } else { VECTOR };
+        // Activations are gathered unless they fill whole units, and `wgmma` takes up to four at once.
+        let k_period = if let Family::Quantised(_) = self.family { 4 * UNIT } else { VECTOR };
         [(m, rows, VECTOR), (n, cols.max(32), VECTOR), (k, small_k, k_period)].map(
             |(real, whole, period)| {
                 whole.next_multiple_of(period) + (real + period - 1) % period + 1
@@ -105,7 +107,7 @@ mod tests {
                         let sources = Vec::from_iter(
                             choice.program.sources().skip(launches).take(panel.launches),
                         );
-                        let (small, program) = panel.shrunk(&gpu, real.precision).unwrap();
+                        let (small, program) = panel.shrunk(&gpu).unwrap();
                         let found: Vec<_> = program.sources().collect();
                         assert_eq!(found, sources, "{} on {real:?} as {small:?}", choice.name);
                         assert!(small.operations() < 1e9 && program.workspace_bytes < 32 << 20);

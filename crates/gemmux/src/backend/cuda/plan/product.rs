@@ -1,9 +1,9 @@
 //! A product as kernels see it: arrays with two batch axes, which may be in the workspace.
 
+use crate::backend::cuda::kernels::quantised::Coded;
 use crate::backend::cuda::kernels::{Access, BiasKind, EpilogueSpec, Major, MatrixArguments};
 use crate::format::{Float, Quantisation};
-use crate::problem::Triangular;
-use crate::problem::{Activation, Alignment, BatchAxis, Matrix, Problem};
+use crate::problem::{Activation, Alignment, BatchAxis, Matrix, Precision, Problem, Triangular};
 
 /// The memory that an array is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +46,7 @@ pub(crate) struct Product {
     pub is_scaled: bool,
     pub reads_c: bool,
     pub activation: Option<Activation>,
+    pub precision: Precision,
     /// The rows, columns and number of matrices of C, before any cut into panels.
     pub whole_c: [usize; 3],
     /// The part of C that is needed, if that is not all.
@@ -201,6 +202,7 @@ impl Product {
             is_scaled: true,
             reads_c: epilogue.reads_c,
             activation: epilogue.activation,
+            precision: problem.precision,
             whole_c: [problem.m(), problem.n(), axes[0].len.saturating_mul(axes[1].len)],
             triangle: problem.triangle,
         }
@@ -216,6 +218,11 @@ impl Product {
 
     pub fn input(&self) -> Float {
         self.operands[0].dtype
+    }
+
+    /// How the tensor cores multiply the operands' codes, if both are quantised and they can.
+    pub fn coded(&self) -> Option<Coded> {
+        Coded::new([self.quantised[0]?.layout, self.quantised[1]?.layout], self.precision)
     }
 
     pub fn batch_len(&self) -> usize {

@@ -1,11 +1,19 @@
 //! The launches of a product by quantised weights.
 
-use gemmux_quantised::{TileLayout, UNIT};
+use gemmux_quantised::{TILE_ROWS, TileLayout, UNIT};
 
 use super::{Array, Builder, Launch, Map, Parts, Product};
-use crate::backend::cuda::kernels::quantised::{self, Method, gather};
+use crate::backend::cuda::kernels::quantised::{self, Method, Stage, gather, untile};
 use crate::backend::cuda::kernels::{Major, Slot, Spec};
-use crate::problem::Matrix;
+use crate::backend::cuda::ptx::{SharedOperand, WgmmaTypes};
+use crate::backend::gpu::waves;
+use crate::format::Float;
+use crate::problem::{Alignment, Matrix};
+
+const WHOLE_K: Parts = Parts { count: 1, len: 0 };
+
+/// Stages are halved if fewer than this many fit.
+const AMPLE_STAGES: u32 = 4;
 
 impl Builder<'_> {
     /// The launch of the main kernel, after any launch that it needs has been added.
@@ -14,24 +22,86 @@ impl Builder<'_> {
         product: &Product,
         shape: quantised::Shape,
     ) -> Option<Launch> {
-        let (layout, mut a) = (product.quantised[1]?.layout, product.operands[0]);
-        let uses_tma = shape.method == Method::Wgmma;
-        let is_readable = a.has_vectors(Major::K) && (!uses_tma || a.suits_tma(Major::K));
-        if layout.is_permuted || !product.k().is_multiple_of(UNIT) || !is_readable {
-            a = self.gather(product, layout)?;
+        let (layout, coded) = (product.quantised[1]?.layout, product.coded());
+        let input = if coded.is_some() { Float::F16 } else { product.input() };
+        let (encoding, epilogue) = (layout.encoding, product.epilogue(2));
+        let spec = quantised::Spec { shape, encoding, input, coded, epilogue };
+        if shape.method == Method::Wgmma {
+            return self.quantised_wgmma_launch(product, spec, layout);
         }
-        let (encoding, input, epilogue) = (layout.encoding, product.input(), product.epilogue(2));
-        let spec = Spec::Quantised(quantised::Spec { shape, encoding, input, epilogue });
-        let launch = self.tiled(product, self.family, spec, self.parts)?;
-        let (batch, box_size) = (a.own_batch(product.batch), [shape.tile_k(), shape.rows]);
-        let map = Map { array: a, batch, major: Major::K, box_size, rounds: false, streams: false };
-        let maps = Vec::from_iter(uses_tma.then_some(map));
-        Some(Launch { weights: Some(layout), maps, ..launch.with(Slot::A, a) })
+        let a = self.activations(product, layout, true)?;
+        let launch = self.tiled(product, self.family, Spec::Quantised(spec), self.parts)?;
+        Some(Launch { weights: Some(layout), ..launch.with(Slot::A, a) })
     }
 
-    /// Adds the launch that copies the activations for the main kernel, and gives the copy.
-    fn gather(&mut self, product: &Product, layout: TileLayout) -> Option<Array> {
+    fn quantised_wgmma_launch(
+        &mut self,
+        product: &Product,
+        spec: quantised::Spec,
+        layout: TileLayout,
+    ) -> Option<Launch> {
+        let (shape, [a, b]) = (spec.shape, product.operands);
+        let with_units =
+            |units| Stage(quantised::Spec { shape: quantised::Shape { units, ..shape }, ..spec });
+        let stages = [shape.units, shape.units / 2].map(with_units).into_iter();
+        let stage =
+            stages.filter(|it| it.takes(&layout)).min_by_key(|it| it.count() < AMPLE_STAGES)?;
+        // Parts are added in f32, which would round sums of integers.
+        let is_inexact = spec.has_integer_sums() && self.parts.count > 1;
+        if b.alignment < Alignment::MAX || !stage.0.has_registers() || is_inexact {
+            return None;
+        }
+        let mut launch = self.tiled(product, self.family, Spec::Quantised(stage.0), self.parts)?;
+        let (a, scales) = match product.quantised[0] {
+            Some(it) => self.untile(product, it.layout, spec.types()).map(|[a, b]| (a, Some(b)))?,
+            None => (self.activations(product, layout, a.suits_tma(Major::K))?, None),
+        };
+
+        let rows = product.mn()[0].min(shape.rows as usize) as u32;
+        let box_size = [SharedOperand::ROW_BYTES / a.dtype.size() as u32, rows];
+        let plain = |array, box_size| Map {
+            swizzles: false,
+            ..Map::new(array, [1, 1], Major::K, box_size)
+        };
+        let of_weights = |bytes: usize, box_bytes: u32| {
+            let [cols, stride] =
+                [bytes, layout.sections().end].map(|it| it / Stage::ELEMENT_BYTES as usize);
+            let tiles = product.mn()[1].div_ceil(TILE_ROWS);
+            let matrix = Matrix::new((tiles, stride as isize), (cols, 1));
+            let offset = b.offset + layout.header_bytes() as isize;
+            let array = Array { dtype: Float::F64, matrix, offset, ..b };
+            plain(array, [box_bytes / Stage::ELEMENT_BYTES, shape.tiles])
+        };
+        launch.maps = vec![
+            Map::new(a, a.own_batch(product.batch), Major::K, box_size),
+            of_weights(layout.sections().scales, stage.code_bytes()),
+            Map { streams: true, ..of_weights(layout.sections().end, stage.section_bytes()) },
+        ];
+        launch.maps.extend(
+            scales.filter(|_| spec.has_grouped_scales()).map(|it| plain(it, [shape.rows, 1])),
+        );
+        launch.arrays[Slot::RecordsOfA as usize] = scales;
+        let items = launch.raster.items as usize;
+        launch.blocks = match shape.cluster {
+            1 => items.div_ceil(waves(items, self.family.slots(self.gpu))) as u32,
+            size => launch.blocks.checked_mul(size).filter(|&it| it <= i32::MAX as u32)?,
+        };
+        Some(Launch { weights: Some(layout), ..launch.with(Slot::A, a) })
+    }
+
+    /// The activations as the main kernel reads them, after any launch that copies them. They must
+    /// be copied unless they have `suitable` strides.
+    fn activations(
+        &mut self,
+        product: &Product,
+        layout: TileLayout,
+        suitable: bool,
+    ) -> Option<Array> {
         let [source, weights] = product.operands;
+        let is_in_order = !layout.is_permuted && product.k().is_multiple_of(UNIT);
+        if suitable && is_in_order && source.has_vectors(Major::K) {
+            return Some(source);
+        }
         if source.repeats_itself() {
             return None;
         }
@@ -40,10 +110,31 @@ impl Builder<'_> {
         let copy = self.allocate(source.dtype, padded, Major::K, batch, 1)?;
         let (element_bytes, is_permuted) = (source.dtype.size() as u32, layout.is_permuted);
         let spec = Spec::Gather(gather::Spec { element_bytes, is_permuted });
-        let whole = Parts { count: 1, len: 0 };
-        let mut launch = Launch::new(spec, [rows, 0, cols], padded, 1, whole, batch)?;
+        let mut launch = Launch::new(spec, [rows, 0, cols], padded, 1, WHOLE_K, batch)?;
         launch.blocks = launch.blocks.div_ceil(gather::BLOCK.threads);
         self.push(launch.with(Slot::A, source).with(Slot::B, weights).with(Slot::C, copy))?;
         Some(copy)
+    }
+
+    /// Adds the launch that copies quantised activations, and gives their codes and their scales.
+    fn untile(
+        &mut self,
+        product: &Product,
+        layout: TileLayout,
+        types: WgmmaTypes,
+    ) -> Option<[Array; 2]> {
+        let (rows, k) = (product.mn()[0].next_multiple_of(TILE_ROWS), layout.padded_cols());
+        // An element of the copy is a widened code, or else two codes.
+        let cols = if matches!(types, WgmmaTypes::Halves(_)) { k } else { k / 2 };
+        let codes = self.allocate(Float::F16, [rows, cols], Major::K, [1, 1], 1)?;
+        let groups = layout.units().div_ceil(untile::SCALE_UNITS as usize);
+        let scales = self.allocate(Float::F32, [groups, rows], Major::K, [1, 1], 1)?;
+        let spec = Spec::Untile(untile::Spec { encoding: layout.encoding, types });
+        let threads = [rows / TILE_ROWS, layout.units() * untile::UNIT_THREADS as usize];
+        let mut launch = Launch::new(spec, [rows, 0, k], threads, 1, WHOLE_K, [1, 1])?;
+        (launch.blocks, launch.weights) =
+            (launch.blocks.div_ceil(untile::BLOCK.threads), Some(layout));
+        let launch = launch.with(Slot::B, product.operands[0]).with(Slot::C, codes);
+        self.push(launch.with(Slot::RecordsOfA, scales)).map(|()| [codes, scales])
     }
 }

@@ -1,8 +1,10 @@
 //! What compute capability 9.0 adds: clusters, `mbarrier`, the tensor memory accelerator (TMA), and
 //! `wgmma`, which a warpgroup of four warps issues together.
 
+use std::fmt;
+
 use super::threads::special;
-use super::{Long, Pred, Real, Word, list, repeat};
+use super::{Long, Pointer, Pred, Real, Word, list, repeat};
 use crate::format::Float;
 
 pub(crate) const WARPGROUP: u32 = 128;
@@ -16,6 +18,32 @@ pub(crate) fn cluster_rank() -> Word {
 pub(crate) fn sync_cluster() {
     emit!("fence.mbarrier_init.release.cluster;");
     emit!("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;");
+}
+
+/// Waits for all threads of the cluster, after which they see each other's writes.
+pub(crate) fn sync_cluster_memory() {
+    emit!("barrier.cluster.arrive; barrier.cluster.wait;");
+}
+
+/// An address in the shared memory of any block in the cluster.
+#[derive(Clone, Copy)]
+pub(crate) struct Remote(Word);
+
+impl Remote {
+    /// The place in block `rank` that has this address there.
+    pub fn new(address: Word, rank: Word) -> Self {
+        Self(define!(Word::fresh(), "mapa.shared::cluster.u32 {}, {address}, {rank};"))
+    }
+}
+
+impl fmt::Display for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Pointer for Remote {
+    const SPACE: &str = "shared::cluster";
 }
 
 /// Holds in one lane of the warp, in a form that lets the compiler issue TMA copies without a loop.
@@ -57,14 +85,13 @@ impl Barrier {
         emit!("{}mbarrier.arrive.shared::cta.b64 _, [{}];", condition.guard(), self.0);
     }
 
-    pub fn arrive_expecting(self, bytes: u32) {
+    pub fn arrive_expecting(self, bytes: Word) {
         emit!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {bytes};", self.0);
     }
 
     /// Arrives at the same barrier of block `rank` in the cluster.
     pub fn arrive_in_block(self, rank: Word, condition: Pred) {
-        let remote = Word::fresh();
-        emit!("mapa.shared::cluster.u32 {remote}, {}, {rank};", self.0);
+        let remote = Remote::new(self.0, rank);
         emit!("{}mbarrier.arrive.shared::cluster.b64 _, [{remote}];", condition.guard());
     }
 }
@@ -176,13 +203,38 @@ pub(crate) fn wgmma(dtype: Float, sums: &[Real], [a, b]: [SharedOperand; 2], add
     emit!("wgmma.mma_async.sync.aligned.m64n{cols}{kind} {sums}, {a}, {b}, {add}, 1, 1{layouts};");
 }
 
-/// As [`wgmma`] for a 16-bit type, with A in registers that are laid out as for [`mma`](super::mma).
-/// They must keep their values until the product is waited for. It always adds.
-pub(crate) fn wgmma_from_registers(dtype: Float, sums: &[Real], a: [Word; 4], b: SharedOperand) {
-    let instruction = format!("m64n{}k16.f32.{dtype}.{dtype}", 2 * sums.len());
-    let (add, layout) = (Pred::constant(true), u8::from(b.transposed));
-    let (sums, a, b) = (list(sums), list(&a), b.descriptor());
-    emit!("wgmma.mma_async.sync.aligned.{instruction} {sums}, {a}, {b}, {add}, 1, 1, {layout};");
+/// The types of the two operands of [`wgmma_from_registers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum WgmmaTypes {
+    Halves(Float),
+    /// Signed bytes, whose accumulators are 32-bit integers.
+    Int8,
+    /// The tensor cores keep only about 14 bits of their sums.
+    Fp8([Fp8; 2]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Fp8 {
+    E4M3,
+    E5M2,
+}
+
+/// As [`wgmma`] with a K-major B, and with A in registers that are laid out as for
+/// [`mma`](super::mma). They must keep their values until the product is waited for.
+pub(crate) fn wgmma_from_registers(
+    types: WgmmaTypes,
+    sums: &[Real],
+    (a, b): ([Word; 4], Word),
+    adds: bool,
+) {
+    let (kind, options) = match types {
+        WgmmaTypes::Halves(dtype) => (format!("k16.f32.{dtype}.{dtype}"), ", 1, 1, 0"),
+        WgmmaTypes::Int8 => ("k32.s32.s8.s8".into(), ""),
+        WgmmaTypes::Fp8([a, b]) => (format!("k32.f32.{a:?}.{b:?}").to_lowercase(), ", 1, 1"),
+    };
+    let (add, b) = (Pred::constant(adds), SharedOperand { start: b, transposed: false });
+    let (cols, sums, a, b) = (2 * sums.len(), list(sums), list(&a), b.descriptor());
+    emit!("wgmma.mma_async.sync.aligned.m64n{cols}{kind} {sums}, {a}, {b}, {add}{options};");
 }
 
 /// Commits the `wgmma`s that were started since the last commit, as one group.

@@ -81,6 +81,10 @@ struct Draft {
     target: Target,
     /// The variables of the module, which come before its kernel.
     variables: String,
+    /// The code that computes the `lane_constants`, which runs before the body.
+    prologue: String,
+    /// Each lane's value of each register that [`lane_constant`] has made.
+    lane_constants: Vec<([Word; WARP as usize], Word)>,
     body: String,
     /// The offsets of the set of arguments that is being read, and of the last set that was read.
     arguments_offset: usize,
@@ -105,7 +109,7 @@ pub(super) fn kernel<Arguments>(
 ) -> String {
     DRAFT.set(Draft { target, ..Draft::default() });
     body();
-    let Draft { variables, body, last_arguments_offset, words, longs, flags, .. } = DRAFT.take();
+    let Draft { variables, prologue, body, last_arguments_offset, words, longs, flags, .. } = DRAFT.take();
     let Block { threads, blocks_per_sm, cluster, .. } = block;
     let (target, bytes) = (target.name(), last_arguments_offset + size_of::<Arguments>());
     let maps: String = (0..block.tensor_maps)
@@ -118,7 +122,7 @@ pub(super) fn kernel<Arguments>(
          .extern .shared .align 1024 .b8 block_memory[];\n{variables}\
          .visible .entry {name}(.param .align 8 .b8 arguments[{bytes}]{maps})\n\
          .maxntid {threads}, 1, 1 .minnctapersm {blocks_per_sm}{cluster} {{\n\
-         .reg .b32 %r<{}>;\n.reg .b64 %d<{}>;\n.reg .pred %p<{}>;\n{body}ret;\n}}\n",
+         .reg .b32 %r<{}>;\n.reg .b64 %d<{}>;\n.reg .pred %p<{}>;\n{prologue}{body}ret;\n}}\n",
         words + 1,
         longs + 1,
         flags + 1,
@@ -134,6 +138,24 @@ pub(super) fn with_second_arguments<Arguments, T>(body: impl FnOnce() -> T) -> T
     let result = body();
     DRAFT.with_borrow_mut(|draft| draft.arguments_offset = 0);
     result
+}
+
+/// A value that depends only on the lane, computed once at the start of the kernel. The compiler would
+/// compute it again in each iteration of a loop, so a shuffle hides how it was made.
+pub(super) fn lane_constant(of_lane: impl Fn(Word) -> Word) -> Word {
+    let values = std::array::from_fn(|lane| of_lane(Word::Constant(lane as u32)));
+    let is_same = |it: &&(_, Word)| it.0 == values;
+    match DRAFT.with_borrow(|draft| draft.lane_constants.iter().find(is_same).copied()) {
+        Some((_, register)) => return register,
+        None if values == [values[0]; _] => return values[0],
+        None => {}
+    }
+    let swap = || DRAFT.with_borrow_mut(|it| std::mem::swap(&mut it.prologue, &mut it.body));
+    swap();
+    let register = shuffle(of_lane(lane()), lane());
+    swap();
+    DRAFT.with_borrow_mut(|draft| draft.lane_constants.push((values, register)));
+    register
 }
 
 /// The address of the argument at this offset in the current set.

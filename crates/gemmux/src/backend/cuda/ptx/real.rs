@@ -169,6 +169,11 @@ impl Real {
         self.unary("cvt.rna.tf32")
     }
 
+    /// The f32 that is nearest to a signed integer.
+    pub fn from_integer(integer: Word) -> Self {
+        define!(Self::undefined(Float::F32), "cvt.rn.f32.s32 {}, {integer};")
+    }
+
     /// An unsigned integer as an f32.
     pub fn from_count(count: Word) -> Self {
         define!(Self::undefined(Float::F32), "cvt.rn.f32.u32 {}, {count};")

@@ -97,18 +97,22 @@ const FMA_F32: &[pipelined::Shape] = &[
 const FMA_F64: &[pipelined::Shape] = &[tile([64, 64], 8, [2, 2], 4, 3)];
 const FMA_16_BIT: &[pipelined::Shape] = &[FMA_F64[0], tile([128, 128], 8, [4, 2], 2, 1)];
 
-/// The rows, tiles, warps, units, steps ahead and blocks for each multiprocessor of the kernels for
-/// quantised weights. See [`quantised::Shape`].
+/// The rows, tiles, warps, units, steps ahead and blocks for each multiprocessor of the kernels whose
+/// warps share out k. See [`quantised::Shape`].
 const QUANTISED_MMA: &[[u32; 6]] = &[
     [8, 1, 8, 4, 2, 3],
+    [8, 1, 8, 4, 0, 3],
+    [8, 1, 4, 4, 4, 6],
     [8, 2, 4, 4, 2, 4],
     [8, 2, 8, 4, 2, 2],
     [8, 2, 8, 4, 0, 2],
+    [8, 2, 8, 4, 4, 2],
     [8, 2, 16, 4, 2, 1],
     [8, 4, 4, 2, 2, 4],
     [16, 2, 8, 4, 2, 2],
     [16, 2, 16, 2, 4, 1],
     [16, 4, 4, 2, 2, 3],
+    [16, 4, 8, 2, 4, 2],
     [32, 2, 12, 2, 4, 1],
     [32, 4, 4, 1, 4, 2],
     [64, 2, 8, 1, 4, 1],
@@ -118,25 +122,72 @@ const QUANTISED_MMA: &[[u32; 6]] = &[
 const QUANTISED_FMA: &[[u32; 6]] =
     &[[1, 1, 8, 4, 2, 3], [2, 2, 8, 2, 2, 2], [4, 2, 8, 1, 4, 2], [8, 2, 8, 1, 4, 1]];
 
-const QUANTISED_WGMMA: &[[u32; 6]] =
-    &[[64, 8, 8, 2, 6, 2], [128, 8, 8, 2, 6, 1], [256, 8, 8, 2, 4, 1]];
+/// The same for `wgmma`, with the blocks of a cluster in the place of the units.
+const QUANTISED_WGMMA: &[[u32; 6]] = &[
+    [16, 4, 4, 1, 8, 4],
+    [16, 4, 4, 2, 8, 4],
+    [16, 4, 4, 4, 8, 4],
+    [16, 4, 4, 8, 8, 4],
+    [16, 8, 8, 1, 8, 2],
+    [16, 8, 8, 2, 8, 2],
+    [16, 8, 8, 2, 0, 2],
+    [16, 8, 8, 4, 8, 2],
+    [16, 8, 8, 4, 0, 2],
+    [16, 8, 8, 8, 8, 2],
+    [16, 8, 4, 2, 8, 3],
+    [16, 8, 4, 4, 8, 3],
+    [16, 16, 16, 2, 8, 1],
+    [16, 16, 8, 2, 8, 1],
+    [32, 8, 8, 1, 8, 2],
+    [32, 8, 8, 2, 8, 2],
+    [32, 8, 8, 4, 8, 2],
+    [32, 8, 8, 8, 8, 2],
+    [64, 4, 4, 2, 8, 3],
+    [64, 8, 8, 1, 8, 2],
+    [64, 8, 8, 2, 8, 2],
+    [64, 8, 8, 4, 8, 2],
+    [64, 8, 8, 8, 8, 2],
+    [64, 8, 8, 1, 8, 1],
+    [64, 8, 8, 4, 8, 1],
+    [64, 16, 8, 1, 8, 1],
+    [64, 16, 8, 2, 8, 1],
+    [64, 16, 16, 1, 8, 1],
+    [64, 16, 16, 2, 8, 1],
+    [64, 12, 12, 1, 8, 1],
+    [128, 8, 8, 1, 4, 1],
+    [128, 8, 8, 2, 4, 1],
+    [128, 8, 8, 4, 4, 1],
+    [128, 16, 8, 1, 4, 1],
+    [256, 8, 8, 1, 4, 1],
+    [256, 8, 8, 2, 4, 1],
+    [256, 8, 8, 4, 4, 1],
+];
 
-/// The families that multiply by quantised weights.
+/// The families that multiply by quantised weights. Those of `f32` are also for two quantised operands.
 pub(super) fn quantised_families(gpu: &Gpu, input: Float, precision: Precision) -> Vec<Family> {
     use quantised::Method::{Fma, Mma, Wgmma};
-    let has_tensor_cores = match input {
-        Float::F16 | Float::Bf16 => gpu.mma_rate(input).is_some() && precision != Precision::Strict,
-        Float::F32 => false,
-        Float::F64 => return Vec::new(),
-    };
+    if input == Float::F64 {
+        return Vec::new();
+    }
+    let has_tensor_cores = gpu.mma_rate(input).is_some() && precision != Precision::Strict;
     let lists = [
         (Wgmma, QUANTISED_WGMMA, has_tensor_cores && gpu.target() == Target::Sm90a),
-        (Mma, QUANTISED_MMA, has_tensor_cores),
+        (Mma, QUANTISED_MMA, has_tensor_cores && input != Float::F32),
         (Fma, QUANTISED_FMA, true),
     ];
     let shapes = lists.into_iter().filter(|list| list.2).flat_map(|(method, list, _)| {
-        list.iter().map(move |&[rows, tiles, warps, units, steps_ahead, blocks_per_sm]| {
-            quantised::Shape { method, rows, tiles, warps, units, steps_ahead, blocks_per_sm }
+        list.iter().map(move |&[rows, tiles, warps, either, steps_ahead, blocks_per_sm]| {
+            let (units, cluster) = if method == Wgmma { (4, either) } else { (either, 1) };
+            quantised::Shape {
+                method,
+                rows,
+                tiles,
+                warps,
+                cluster,
+                units,
+                steps_ahead,
+                blocks_per_sm,
+            }
         })
     });
     shapes.map(Family::Quantised).collect()
@@ -239,7 +290,11 @@ impl fmt::Display for Family {
                     quantised::Method::Wgmma => "wgmma",
                 };
                 let (cols, tile_k) = (shape.cols(), shape.tile_k());
-                write!(f, "quantised-{unit}-{rows}x{cols}x{tile_k}-warps{warps}-ahead{steps_ahead}")
+                write!(
+                    f,
+                    "quantised-{unit}-{rows}x{cols}x{tile_k}-warps{warps}-ahead{steps_ahead}-b{}",
+                    shape.blocks_per_sm
+                )
             }
             Self::Direct(direct::Shape { rows, cols, team, interleaved, .. }) => {
                 match (team, interleaved) {

@@ -20,6 +20,8 @@ cost_constants! {
 
         repack_start: 3610.0,
         repack_efficiency: 0.806,
+        /// The traffic of copying quantised activations out of their tiles, over the size of the copy.
+        untile_copies: 1.5,
 
         split_start: 2740.0,
         split_efficiency: 0.918,

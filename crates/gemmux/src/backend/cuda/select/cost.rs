@@ -42,6 +42,7 @@ impl Estimate<'_> {
             Spec::Direct(spec) => self.direct(spec),
             Spec::Split(_) => emulation::split_cycles(self),
             Spec::Quantised(spec) => self.quantised(spec),
+            Spec::Untile(_) => c.repack_start + self.moving(Slot::C, c.untile_copies),
             Spec::Repack(_) | Spec::Convert(_) | Spec::Gather(_) | Spec::Dequantise(_) => {
                 let moving =
                     self.jobs().map(|job| job.moving(Slot::A, 1.0) + job.moving(Slot::C, 1.0));

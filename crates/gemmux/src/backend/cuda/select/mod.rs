@@ -14,7 +14,7 @@ use self::catalogue::{families, quantised_families};
 use super::emulation;
 use super::gpu::Gpu;
 use super::kernels::pipelined::Unit;
-use super::kernels::quantised::Method;
+use super::kernels::quantised::{Method, Stage};
 use super::kernels::{Major, Raster, Spec};
 use super::plan::{Family, Product, Program};
 use crate::backend::SumOrder;
@@ -31,6 +31,9 @@ const MMA_STEPS: [&str; 4] =
     ["mma, steps of 32", "mma, steps of 64", "mma, steps of 128", "mma, steps of 256"];
 const FMA_STEPS: [&str; 4] =
     ["fma, steps of 32", "fma, steps of 64", "fma, steps of 128", "fma, steps of 256"];
+
+/// The lanes of `wgmma` are the blocks of a cluster, and each takes one run of its stages.
+const WGMMA_STEPS: [&str; 2] = ["wgmma, a run of steps of 64", "wgmma, a run of steps of 128"];
 
 /// The catalogue of one GPU's kernels.
 #[derive(Clone, Copy)]
@@ -81,7 +84,9 @@ impl Catalogue for CudaCatalogue {
     fn configs(&self, family: Family, problem: &Problem) -> impl IntoIterator<Item = Program> {
         let (grid, mut programs) = (GridBatch::new(&problem.batch), Vec::new());
         let product = Product::new(problem, [grid.inner, grid.outer]);
-        for product in [product, product.transposed()].iter().filter(|it| suits(family, it)) {
+        for product in
+            [product, product.transposed()].iter().filter(|it| suits(family, it, &self.gpu))
+        {
             let plan =
                 |parts| Program::new(&self.gpu, product, family, parts, self.workspace_bytes);
             programs.extend(splits_to_try(family, product, &self.gpu).into_iter().filter_map(plan));
@@ -131,7 +136,10 @@ impl Catalogue for CudaCatalogue {
                 match spec.shape.method {
                     Method::Fma => (FMA_STEPS[steps], 4 * warps, None),
                     Method::Mma => (MMA_STEPS[steps], warps, None),
-                    Method::Wgmma => ("wgmma", 1, None),
+                    Method::Wgmma => {
+                        let block_len = spec.promotes().then(|| Stage(spec).k() as usize);
+                        (WGMMA_STEPS[steps - 1], spec.shape.cluster as usize, block_len)
+                    }
                 }
             }
             (
@@ -140,6 +148,7 @@ impl Catalogue for CudaCatalogue {
                 | Spec::Combine(_)
                 | Spec::Convert(_)
                 | Spec::Gather(_)
+                | Spec::Untile(_)
                 | Spec::Dequantise(_),
                 _,
             ) => {
@@ -153,7 +162,7 @@ impl Catalogue for CudaCatalogue {
 }
 
 /// Whether the product is in the regime that the family is for. Every product suits some family.
-fn suits(family: Family, product: &Product) -> bool {
+fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
     let ([m, n], k, ([rows, cols], _)) = (product.mn(), product.k(), family.tile());
     let is_aligned = || product.operands.iter().all(|it| it.has_vectors(it.major()));
     match family {
@@ -162,9 +171,17 @@ fn suits(family: Family, product: &Product) -> bool {
             let is_in_regime = match shape.method {
                 Method::Fma => m <= 4 * rows && (rows == 1 || 2 * m > rows),
                 Method::Mma => m <= 4 * rows && (rows == 8 || 2 * m > rows),
-                Method::Wgmma => m > 16 && (rows == 64 || 2 * m > rows),
+                Method::Wgmma => (m <= 4 * rows || rows > 64) && (rows == 16 || 2 * m > rows),
             };
-            is_in_regime && product.quantised[1].is_some_and(|it| shape.takes(&it.layout))
+            // A cluster is for products with too few tiles to fill the GPU.
+            let tiles = m.div_ceil(rows) * n.div_ceil(cols) * product.batch_len();
+            let needs_cluster = shape.cluster == 1 || tiles < 3 * family.slots(gpu);
+            let takes_types = match (product.quantised, shape.method) {
+                ([None, Some(_)], Method::Wgmma) => product.input() != Float::F32,
+                ([None, Some(_)], Method::Mma | Method::Fma) => true,
+                (_, method) => method == Method::Wgmma && product.coded().is_some(),
+            };
+            is_in_regime && needs_cluster && takes_types
         }
         Family::Direct(shape) if shape.team == 1 => k <= 16 || m.max(n) <= 32,
         _ if k == 0 => false,

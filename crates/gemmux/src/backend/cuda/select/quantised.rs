@@ -4,25 +4,27 @@ use gemmux_quantised::{Codes, TILE_ROWS, UNIT};
 
 use super::{Constants, CudaCatalogue, Estimate};
 use crate::backend::cuda::kernels::Slot;
-use crate::backend::cuda::kernels::quantised::{self, MMA_ROWS, Method, Scaling};
+use crate::backend::cuda::kernels::quantised::{self, MMA_ROWS, Method, Scaling, Stage};
+use crate::backend::cuda::ptx::WgmmaTypes;
 use crate::backend::gpu::waves;
 use crate::backend::ranking::{CostConstants, rank};
-use crate::problem::{Problem, Role};
+use crate::format::{Float, Quantisation};
+use crate::problem::{Alignment, Matrix, Problem, Role};
 
 impl CudaCatalogue {
     /// Whether a kernel takes the problem's quantised operand, and is predicted to be faster than
     /// decoding that operand for a dense kernel.
     pub fn prefers_quantised_kernel(&self, problem: &Problem) -> bool {
         let best = |problem| rank(self, problem).first().map(|it| it.seconds);
-        let (Some(product), Some(own)) = (problem.by_weights(), best(problem)) else {
-            return false;
-        };
+        let Some(own) = best(problem) else { return false };
+        // Two quantised operands would be decoded to f32, which is far slower, and inexact for integers.
+        let Some(product) = problem.by_weights() else { return true };
         // The kernels multiply a row's padding by zeros, which gives NaN if its scale is Inf.
         if !problem.k().is_multiple_of(UNIT) {
             return false;
         }
-        let dense = Problem { quantised: [None; 2], ..problem.clone() };
-        let (c, values) = (Constants::FITTED, product.problem.n() as f64 * problem.k() as f64);
+        let (c, dense) = (Constants::FITTED, Problem { quantised: [None; 2], ..problem.clone() });
+        let values = product.problem.n() as f64 * problem.k() as f64;
         let bytes = values * (product.weights.bytes_per_value() + problem.input.size() as f64);
         let rate = self.gpu.bytes_per_second * c.memory_efficiency * c.repack_efficiency;
         let decoding = c.repack_start / self.gpu.cycles_per_second + bytes / rate;
@@ -30,8 +32,20 @@ impl CudaCatalogue {
     }
 }
 
-/// Whether the problem is a product by weights, all of whose operands the kernels read as they are.
+/// Whether the kernels read all of a quantised problem's operands as they are.
 pub(super) fn is_readable(problem: &Problem) -> bool {
+    if let [Some(a), Some(b)] = problem.quantised {
+        let is_whole = |matrix: Matrix, stored: Quantisation| {
+            let rows = (matrix.rows, stored.row_stride() as isize);
+            !stored.is_blocks && matrix == Matrix::new(rows, (stored.layout.cols(), 1))
+        };
+        let Alignment { a: of_a, b: of_b, .. } = problem.alignment;
+        return (problem.batch.len(), problem.input) == (1, Float::F32)
+            && is_whole(problem.a, a)
+            && is_whole(problem.b.transposed(), b)
+            && of_a.min(of_b) >= Alignment::MAX
+            && problem.is_native(Role::Bias);
+    }
     problem.by_weights().is_some_and(|it| {
         let has_plain_types = [Role::A, Role::Bias].iter().all(|&role| it.problem.is_native(role));
         has_plain_types && !it.weights.is_blocks && it.problem.alignment.b >= 8
@@ -52,6 +66,7 @@ fn decoding_instructions(spec: &quantised::Spec) -> f64 {
             _ if spec.shape.method == Method::Fma => 3.0,
             Scaling::None | Scaling::Sums => 1.0,
             Scaling::Pairs => 1.5,
+            Scaling::TwoParts => 2.0,
             Scaling::Singles => 3.5,
         }
 }
@@ -78,8 +93,9 @@ impl Estimate<'_> {
             (_, 1..) => (self.sliced_work(spec, unit_bytes), c.quantised_l2_latency),
         };
         let steps = launch.parts.len.min(k).div_ceil(spec.units() as usize * UNIT);
-        let blocks = waves(launch.blocks as usize, self.gpu.multiprocessors);
-        let work = blocks as f64 * (steps as f64 * step + finish);
+        let all_blocks = launch.raster.items as usize * shape.cluster as usize;
+        let blocks = waves(all_blocks, self.gpu.multiprocessors);
+        let work = blocks as f64 * (steps.div_ceil(shape.cluster as usize) as f64 * step + finish);
         let own_steps = steps.div_ceil(shape.slices() as usize) as f64;
         let latency = waves(blocks, shape.blocks_per_sm as usize) as f64
             * (c.quantised_wave_latency + own_steps * (waiting + instructions));
@@ -124,14 +140,19 @@ impl Estimate<'_> {
     }
 
     fn wgmma_work(&self, spec: &quantised::Spec, unit_bytes: f64) -> Work {
-        let (shape, c) = (&spec.shape, self.constants);
-        let [tiles, rows, cols, units] =
-            [shape.tiles, shape.rows, shape.cols(), spec.units()].map(f64::from);
-        let instructions = self.decoding(spec) + c.quantised_wgmma_stage;
-        let from_l2 = units * (tiles * unit_bytes + rows * (UNIT * spec.input.size()) as f64);
+        let (shape, c, stage) = (&spec.shape, self.constants, Stage(*spec));
+        let [tiles, warps, rows, cols, units, row_bytes] =
+            [shape.tiles, shape.warps, shape.rows, shape.cols(), spec.units(), stage.row_bytes()]
+                .map(f64::from);
+        let is_decoded = matches!(spec.types(), WgmmaTypes::Halves(_));
+        let of_tile = if is_decoded { self.decoding(spec) } else { 8.0 * units };
+        let instructions = tiles / warps * of_tile + c.quantised_wgmma_stage;
+        let used_rows = rows.min(self.launch.sizes[0] as f64);
+        let from_l2 = units * tiles * unit_bytes + used_rows * row_bytes;
+        let multiplying = rows * cols * row_bytes / 128.0 / c.wgmma_elements_per_cycle;
         let step = self.overlapped([
-            tiles * instructions * c.quantised_instruction,
-            rows * cols / (c.wgmma_elements_per_cycle * c.quantised_wgmma_efficiency),
+            warps * instructions * c.quantised_instruction,
+            multiplying / c.quantised_wgmma_efficiency,
             from_l2 / c.wgmma_l2_bytes_per_cycle,
         ]);
         Work { instructions, step, finish: rows * cols * c.quantised_wgmma_store }
@@ -146,7 +167,7 @@ mod tests {
     use crate::backend::cuda::examples::{by_weights, choices_on, problem};
     use crate::backend::cuda::gpu::Gpu;
     use crate::backend::cuda::kernels::Spec;
-    use crate::format::{DType, Float};
+    use crate::format::DType;
     use crate::problem::Precision;
 
     fn layer(input: Float, [m, k]: [usize; 2]) -> Problem {

@@ -100,9 +100,9 @@ impl Decoder {
             if dtype == Float::F16 { (0x64, 1024.0, 8) } else { (0x43, 128.0, 7) };
         match (self.bytes(), dtype, zero_point) {
             (Bytes::Integer { bits, zero }, ..) if bits <= room => {
-                let bias = Real::constant(dtype, -first - f64::from(zero));
-                let bias = twice(dtype, zero_point.map_or(bias, |point| bias - point));
-                let one = twice(dtype, Real::constant(dtype, 1.0));
+                let (bias, one) = (-first - f64::from(zero), constant_pair(dtype, 1.0));
+                let less_point = |point| twice(dtype, Real::constant(dtype, bias) - point);
+                let bias = zero_point.map_or_else(|| constant_pair(dtype, bias), less_point);
                 let biased = [0x4140, 0x4342].map(|bytes| pick_bytes(quad, high_byte, bytes));
                 biased.map(|pair| mul_add_pairs(dtype, pair, one, bias))
             }
@@ -133,6 +133,13 @@ pub(super) fn planes(codes: Codes) -> impl Iterator<Item = Plane> {
 /// A pair with the value in both halves.
 pub(super) fn twice(dtype: Float, value: Real) -> Word {
     pack(dtype, &[value, value])[0]
+}
+
+/// The same for a constant.
+pub(super) fn constant_pair(dtype: Float, value: f64) -> Word {
+    let mut bytes = [0; size_of::<f64>()];
+    dtype.encode(value, &mut bytes);
+    Word::from(u32::from_le_bytes([bytes[0], bytes[1], bytes[0], bytes[1]])).variable()
 }
 
 /// Four values, rounded to a 16-bit type.
@@ -172,7 +179,7 @@ pub(super) fn e4m3_pairs(quad: Word) -> [Word; 2] {
         return [quad, quad >> 16].map(widen_e4m3_pair);
     }
     // The exponents' biases differ by 8.
-    let [factor, term] = [256.0, -0.0].map(|it| twice(Float::F16, Real::constant(Float::F32, it)));
+    let [factor, term] = [256.0, -0.0].map(|it| constant_pair(Float::F16, it));
     in_high_bytes(quad).map(|pair| {
         // Only NaN has all seven bits set, and its carry completes the exponent of an f16 NaN.
         let magnitudes = pair & !SIGNS;

@@ -9,7 +9,7 @@
 use gemmux_quantised::{Codes, Encoding, Plane, TILE_ROWS, UNIT};
 
 use super::codes::{Decoder, lossless_pairs, planes};
-use super::rows::{Rows, tile_address};
+use super::rows::{Memory, Rows, tile_address};
 use crate::backend::cuda::kernels::{Slot, Tile, argument};
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
@@ -49,8 +49,8 @@ pub(crate) fn generate(spec: &Spec) {
     };
     for_each(Word::ZERO, TILES.into(), 1, |nth| {
         let index = first_tile + place.row * TILES + nth;
-        let tile = tile_address(matrix, index.min(last_tile));
-        let rows = Rows { encoding, tile, first: Word::ZERO, count };
+        let memory = Memory::Global(tile_address(matrix, index.min(last_tile)));
+        let rows = Rows { encoding, memory, first: Word::ZERO, count };
         let values = match encoding.codes {
             Codes::Bf16In12 => lossless_column(&rows, position),
             _ => column(&rows, &decoder, position),
@@ -84,10 +84,10 @@ fn column(rows: &Rows, decoder: &Decoder, position: Word) -> Vec<Real> {
     let (unit, quad, byte) = (position / UNIT as u32, position / 4 % 8, position % 4);
     let load_plane = |Plane { bits, first }| {
         let word = unit * codes.bits() as u32 + first as u32 + quad % bits as u32;
-        (rows.words((word, 0), false), quad / bits as u32 * bits as u32)
+        (rows.words((word, 0)), quad / bits as u32 * bits as u32)
     };
     let stored = Vec::from_iter(planes(codes).map(load_plane));
-    let scales = rows.scales(&rows.group_at(position), &rows.super_group_at(position));
+    let scales = rows.scales_at(position);
 
     // The codes of four rows are brought together, and then decoded like four neighbours in a row.
     let same_byte_of_both = byte * 0x11 + 0x40;
@@ -111,7 +111,7 @@ fn lossless_column(rows: &Rows, position: Word) -> Vec<Real> {
     let paired = |words: Vec<Word>| -> Vec<_> {
         words.chunks(2).map(|two| pick_bytes(two[0], two[1], same_half_of_both)).collect()
     };
-    let words = [0, 1, 2].map(|word| paired(rows.words((first_word, word), false)));
+    let words = [0, 1, 2].map(|word| paired(rows.words((first_word, word))));
     let escapes = paired(rows.escapes((unit, 0), octet));
     let (_, bases) = rows.group_at(position).scales.expect("a group has a scale");
     let two_rows = |index: usize| {

@@ -1,23 +1,30 @@
 //! The kernels for quantised weights, which share one decoder.
 //!
-//! [`sliced`] multiplies a few rows by them, and [`wgmma`] many. Both decode the weights in
-//! registers. Their A is the activations, in aligned rows of whole units, and their B is the weights.
-//! [`gather`] copies other activations into that form, and [`dequantise`] serves every other product.
+//! [`sliced`] multiplies a few rows by them, and [`wgmma`] any number on compute capability 9.0. Both
+//! decode the weights in registers. Their A is the activations, in aligned rows of whole units, and
+//! their B is the weights. [`gather`] and [`untile`] copy other activations into that form, and
+//! [`dequantise`] serves every other product.
 
+mod coded;
 mod codes;
 pub(crate) mod dequantise;
 pub(crate) mod gather;
 mod multiply;
 mod prefetch;
+mod reduce;
 mod rows;
 mod sliced;
+mod stage;
 mod step;
+pub(crate) mod untile;
 mod wgmma;
 
-use gemmux_quantised::{Codes, Encoding, TILE_ROWS, TileLayout, UNIT};
+use gemmux_quantised::{Encoding, TILE_ROWS, UNIT};
 
+pub(crate) use self::coded::Coded;
 pub(crate) use self::multiply::Scaling;
 pub(crate) use self::rows::WeightArguments;
+pub(crate) use self::stage::Stage;
 use super::{EpilogueSpec, Tile};
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
@@ -39,9 +46,11 @@ pub(crate) struct Shape {
     /// A block's rows of activations, and its tiles of weights.
     pub rows: u32,
     pub tiles: u32,
-    /// With `wgmma`, each warp has one of the tiles. Otherwise the warps share out k.
+    /// With `wgmma`, the warps share out the tiles. Otherwise they share out k.
     pub warps: u32,
-    /// The most units in one step of a warp: 1, 2, 4 or 8. With `wgmma` it is 2.
+    /// With `wgmma`, this many blocks share out k, and add their sums in each other's shared memory.
+    pub cluster: u32,
+    /// The most units in one step of a warp: 1, 2, 4 or 8. With `wgmma` it is a stage.
     pub units: u32,
     /// A warp prefetches the codes of this many of its later steps.
     pub steps_ahead: u32,
@@ -52,7 +61,10 @@ pub(crate) struct Shape {
 pub(crate) struct Spec {
     pub shape: Shape,
     pub encoding: Encoding,
+    /// The type of the activations, or that which their codes are widened to.
     pub input: Float,
+    /// How the activations are multiplied, if they are quantised too.
+    pub coded: Option<Coded>,
     pub epilogue: EpilogueSpec,
 }
 
@@ -61,9 +73,9 @@ impl Shape {
         self.tiles * TILE_ROWS as u32
     }
 
-    /// The warps that take steps of k in turn.
+    /// The warps or blocks that share out k.
     pub fn slices(&self) -> u32 {
-        if self.method == Method::Wgmma { 1 } else { self.warps }
+        if self.method == Method::Wgmma { self.cluster } else { self.warps }
     }
 
     /// The elements of k in one step of every warp.
@@ -79,19 +91,13 @@ impl Shape {
             Method::Wgmma => 0,
         }
     }
-
-    /// `wgmma` needs whole stages, and would have each lane load all the words of lossless weights.
-    pub fn takes(&self, layout: &TileLayout) -> bool {
-        let has_whole_stages = layout.units().is_multiple_of(wgmma::STAGE_UNITS as usize);
-        self.method != Method::Wgmma || has_whole_stages && layout.encoding.codes != Codes::Bf16In12
-    }
 }
 
 impl Spec {
     pub fn block(&self) -> Block {
         match self.shape.method {
             Method::Fma | Method::Mma => sliced::block_of(&self.shape),
-            Method::Wgmma => wgmma::block_of(&self.shape),
+            Method::Wgmma => wgmma::block_of(self),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use gemmux_quantised::{Codes, Encoding, Factor, Offset};
 
-use super::codes::{has_exact_pairs, rounded_pairs, twice};
+use super::codes::{constant_pair, has_exact_pairs, rounded_pairs, twice};
 use super::rows::Scale;
 use super::step::{Quad, Step, Stored};
 use super::{Method, Spec};
@@ -22,6 +22,9 @@ pub(crate) enum Scaling {
     Sums,
     /// Pairs of numbers are scaled in the activations' type, which is that of the scales too.
     Pairs,
+    /// An f16 scale is the sum of two bf16 parts. A number of up to 6 bits times the small part is
+    /// exact, so an FMA with the large part rounds the weight once.
+    TwoParts,
     /// Each weight is decoded in f32, and then rounded.
     Singles,
 }
@@ -29,8 +32,10 @@ pub(crate) enum Scaling {
 impl Spec {
     pub fn scaling(&self) -> Scaling {
         let Encoding { codes, factor, offset, .. } = self.encoding;
-        let has_own_type =
-            matches!((factor, self.input), (Factor::F16, Float::F16) | (Factor::Bf16, Float::Bf16));
+        let has_own_type = matches!(
+            (factor, self.input),
+            (Factor::F16, Float::F16) | (Factor::Bf16 | Factor::E8M0, Float::Bf16)
+        );
         // More sums than this for each unit cost too many registers and instructions to scale.
         let max_sums = if has_own_type { 8 } else { 16 };
         let has_few_sums = self.shape.method == Method::Mma
@@ -39,9 +44,15 @@ impl Spec {
         let may_scale_sums = self.input == Float::F16 && offset != Offset::LikeScale;
         match codes {
             Codes::Bf16In12 => Scaling::None,
+            _ if self.coded.is_some() => Scaling::Sums,
             _ if !has_exact_pairs(codes) => Scaling::Singles,
             _ if may_scale_sums && has_few_sums => Scaling::Sums,
             _ if has_own_type => Scaling::Pairs,
+            Codes::Integer { bits: ..=6, .. }
+                if factor == Factor::F16 && offset != Offset::LikeScale =>
+            {
+                Scaling::TwoParts
+            }
             _ => Scaling::Singles,
         }
     }
@@ -66,10 +77,19 @@ impl Spec {
             }
             (Quad::Codes(codes), Scaling::Pairs) => {
                 let offset = scale.offset.filter(|_| scale.zero_point.is_none());
-                let offset = offset.unwrap_or_else(|| Real::constant(dtype, -0.0));
-                let [factor, term] = [scale.factor, offset].map(|it| twice(dtype, it));
+                let term = offset.map_or_else(|| constant_pair(dtype, -0.0), |it| twice(dtype, it));
+                let factor = twice(dtype, scale.factor);
                 let numbers = step.decoder.pairs(codes, dtype, scale.zero_point);
                 numbers.map(|pair| mul_add_pairs(dtype, pair, factor, term))
+            }
+            (Quad::Codes(codes), Scaling::TwoParts) => {
+                let large = twice(dtype, scale.factor);
+                // The limit only replaces the NaN that a scale of Inf leaves.
+                let small = (scale.factor - unpack(dtype, &[large], 2)[1]).min(1024.0);
+                let (small, zero) = (twice(dtype, small), constant_pair(dtype, -0.0));
+                step.decoder.pairs(codes, dtype, scale.zero_point).map(|pair| {
+                    mul_add_pairs(dtype, pair, large, mul_add_pairs(dtype, pair, small, zero))
+                })
             }
         }
     }

@@ -32,7 +32,7 @@ impl Prefetcher<'_> {
         let end = argument!(weights.tile).min(start + MAX_SCALE_BYTES);
         for_each(start + own * WORD_BYTES as u32, end, sharers * WORD_BYTES as u32, |byte| {
             for rows in self.weights {
-                prefetch_to_l2(rows.tile.element(byte, 1), Pred::ALWAYS);
+                prefetch_to_l2(rows.tile().element(byte, 1), Pred::ALWAYS);
             }
         });
         sync_warp();
@@ -52,7 +52,7 @@ impl Prefetcher<'_> {
         for offset in (0..units * bits).step_by(WARP as usize) {
             let word = first + offset + lane();
             for rows in self.weights {
-                prefetch_to_l2(rows.tile.element(word, WORD_BYTES as u32), word.below(end));
+                prefetch_to_l2(rows.tile().element(word, WORD_BYTES as u32), word.below(end));
             }
         }
     }

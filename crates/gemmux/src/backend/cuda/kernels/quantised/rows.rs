@@ -45,11 +45,76 @@ pub(super) fn tile_address(matrix: Long, tile: Word) -> Long {
 /// An index with a constant part, which becomes part of the load instruction.
 pub(super) type Index = (Word, u32);
 
+/// The parts of a tile that hold scales and offsets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Section {
+    Scales,
+    Offsets,
+    SuperScales,
+    SuperOffsets,
+}
+
+impl Section {
+    pub const ALL: [Self; 4] = [Self::Scales, Self::Offsets, Self::SuperScales, Self::SuperOffsets];
+
+    /// What the section holds, unless it is empty.
+    pub fn scalar(self, Encoding { factor, offset, .. }: Encoding) -> Option<Scalar> {
+        match (self, offset) {
+            (Self::Scales, _) | (Self::Offsets, Offset::LikeScale) => Some(factor.of_group()),
+            (Self::SuperScales, _) | (Self::SuperOffsets, Offset::LikeScale) => {
+                factor.of_super_group()
+            }
+            (Self::Offsets, Offset::ZeroPoint) => Some(Scalar::U8),
+            (Self::Offsets, Offset::None)
+            | (Self::SuperOffsets, Offset::None | Offset::ZeroPoint) => None,
+        }
+    }
+
+    /// The weights in a row that share each item, unless all do.
+    pub fn span(self, encoding: Encoding) -> Option<u32> {
+        match self {
+            Self::Scales | Self::Offsets => {
+                (encoding.group != Encoding::WHOLE_ROW).then_some(encoding.group.into())
+            }
+            Self::SuperScales | Self::SuperOffsets => {
+                (encoding.factor == Factor::I8TimesF16).then_some(SUPER_GROUP as u32)
+            }
+        }
+    }
+
+    /// The item that covers this position of a row.
+    pub fn index(self, encoding: Encoding, position: Word) -> Word {
+        self.span(encoding).map_or(Word::ZERO, |len| position / len)
+    }
+
+    /// Its offset in a tile, in bytes.
+    pub fn start(self) -> Word {
+        match self {
+            Self::Scales => argument!(weights.scales),
+            Self::Offsets => argument!(weights.offsets),
+            Self::SuperScales => argument!(weights.super_scales),
+            Self::SuperOffsets => argument!(weights.super_offsets),
+        }
+    }
+}
+
+/// Where a tile is read from.
+#[derive(Clone, Copy)]
+pub(super) enum Memory {
+    Global(Long),
+    /// A stage has a run of the codes, and the items of each [`Section`] that cover it. Positions
+    /// count from the start of that run.
+    Stage {
+        codes: Word,
+        sections: [Word; 4],
+    },
+}
+
 /// `count` rows from row `first` of the tile. Both are even.
 #[derive(Clone, Copy)]
 pub(super) struct Rows {
     pub encoding: Encoding,
-    pub tile: Long,
+    pub memory: Memory,
     pub first: Word,
     pub count: u32,
 }
@@ -69,12 +134,6 @@ pub(super) struct Scale {
     pub zero_point: Option<Real>,
 }
 
-impl Level {
-    pub fn registers(&self) -> impl Iterator<Item = &Word> {
-        [&self.scales, &self.offsets].into_iter().flatten().flat_map(|(_, words)| words)
-    }
-}
-
 impl Scale {
     /// This rounds as the reference decoder does.
     pub fn value(&self, number: Real) -> Real {
@@ -86,74 +145,90 @@ impl Rows {
     /// The lane's two rows of a tile of B. A tile beyond the edge reads the last one again.
     pub fn of_lane(encoding: Encoding, item: &Tile, index: Word) -> Self {
         let last = (argument!(n) - 1) / TILE_ROWS as u32;
-        let tile = tile_address(Slot::B.origin(item), index.min(last));
-        Self { encoding, tile, first: lane() / 4 * 2, count: 2 }
+        let memory = Memory::Global(tile_address(Slot::B.origin(item), index.min(last)));
+        Self::in_memory(encoding, memory)
     }
 
-    /// The bytes of all the rows' items of this size, at an index from the byte `section`.
-    fn items(&self, section: Word, size: u32, (index, further): Index) -> Vec<Word> {
-        let start = self.tile.element(section + (index * TILE_ROWS as u32 + self.first) * size, 1);
-        load_words(start.element(further, TILE_ROWS as u32 * size), self.count * size)
+    /// The lane's two rows of the tile that is there.
+    pub fn in_memory(encoding: Encoding, memory: Memory) -> Self {
+        Self { encoding, memory, first: lane_constant(|lane| lane / 4 * 2), count: 2 }
     }
 
-    /// Each row's word of codes, at an index that counts through all the units. Nothing reads such
-    /// a word twice if `streams`.
-    pub fn words(&self, (index, further): Index, streams: bool) -> Vec<Word> {
-        let start = self.tile.element(index * WORD_BYTES as u32 + self.first * 4, 1);
-        let address = start.element(further, WORD_BYTES as u32);
-        if streams {
-            load_once(address, self.count * 4)
-        } else {
-            load_words(address, self.count * 4)
+    /// The address of a tile that is in global memory.
+    pub fn tile(&self) -> Long {
+        let Memory::Global(tile) = self.memory else { unreachable!("the tile is in a stage") };
+        tile
+    }
+
+    /// The bytes of all the rows' items of this size, at an index in a section.
+    fn items(&self, section: Section, size: u32, (index, further): Index) -> Vec<Word> {
+        let (offset, bytes) = ((index * TILE_ROWS as u32 + self.first) * size, self.count * size);
+        let further = further * TILE_ROWS as u32 * size;
+        match self.memory {
+            Memory::Global(tile) => {
+                load_words(tile.element(section.start() + offset, 1).element(further, 1), bytes)
+            }
+            Memory::Stage { sections, .. } => {
+                load(sections[section as usize] + offset + further, bytes, Pred::ALWAYS)
+            }
+        }
+    }
+
+    /// Each row's word of codes, at an index that counts through all the units.
+    pub fn words(&self, (index, further): Index) -> Vec<Word> {
+        let start = self.tile().element(index * WORD_BYTES as u32 + self.first * 4, 1);
+        load_words(start.element(further, WORD_BYTES as u32), self.count * 4)
+    }
+
+    /// The same for the lane's two rows, with each lane's `own` words further on. Nothing reads them
+    /// twice.
+    pub fn lane_words(&self, (index, further): Index, own: impl Fn(Word) -> Word) -> Vec<Word> {
+        let of_lane = lane_constant(|lane| own(lane) * WORD_BYTES as u32 + lane / 4 * 8);
+        let (offset, further) = (of_lane + index * WORD_BYTES as u32, further * WORD_BYTES as u32);
+        match self.memory {
+            Memory::Global(tile) => load_once(tile.element(offset, 1).element(further, 1), 8),
+            Memory::Stage { codes, .. } => load(codes + offset + further, 8, Pred::ALWAYS),
         }
     }
 
     /// Each row's escape word for eight values of a unit, which is 0 if the unit has no escape.
     pub fn escapes(&self, (unit, further): Index, octet: Word) -> Vec<Word> {
-        let entry = self.tile.element(argument!(weights.escapes) + unit * 4, 1).element(further, 4);
+        let entry =
+            self.tile().element(argument!(weights.escapes) + unit * 4, 1).element(further, 4);
         let distance = load(entry, 4, Pred::ALWAYS)[0];
-        let escape = self.tile.element(distance, WORD_BYTES as u32);
+        let escape = self.tile().element(distance, WORD_BYTES as u32);
         let first = escape.element(octet * WORD_BYTES as u32 + self.first * 4, 1);
         let (bytes, exists) = ((self.count * 4).min(16), !distance.equals(0));
         let vectors = 0..self.count * 4 / bytes;
         vectors.flat_map(|vector| load(first.element(vector, bytes), bytes, exists)).collect()
     }
 
-    fn level(&self, sections: [Word; 2], scalars: [Option<Scalar>; 2], index: Index) -> Level {
-        let [scales, offsets] = [0, 1].map(|it| {
-            let scalar = scalars[it]?;
-            Some((scalar, self.items(sections[it], scalar.size() as u32, index)))
+    fn level(&self, sections: [Section; 2], index: Index) -> Level {
+        let [scales, offsets] = sections.map(|section| {
+            let scalar = section.scalar(self.encoding)?;
+            Some((scalar, self.items(section, scalar.size() as u32, index)))
         });
         Level { scales, offsets }
     }
 
     pub fn group(&self, index: Index) -> Level {
-        let scale = self.encoding.factor.of_group();
-        let offset = match self.encoding.offset {
-            Offset::None => None,
-            Offset::ZeroPoint => Some(Scalar::U8),
-            Offset::LikeScale => Some(scale),
-        };
-        let sections = [argument!(weights.scales), argument!(weights.offsets)];
-        self.level(sections, [Some(scale), offset], index)
+        self.level([Section::Scales, Section::Offsets], index)
     }
 
     /// The group that has this position of a row.
     pub fn group_at(&self, position: Word) -> Level {
-        self.group(match self.encoding.group {
-            Encoding::WHOLE_ROW => (Word::ZERO, 0),
-            len => (position / len.into(), 0),
-        })
+        self.group((Section::Scales.index(self.encoding, position), 0))
     }
 
     /// The super-group that has this position of a row.
     pub fn super_group_at(&self, position: Word) -> Level {
-        let Encoding { factor, offset, .. } = self.encoding;
-        let scale = factor.of_super_group();
-        let index =
-            if factor == Factor::I8TimesF16 { position / SUPER_GROUP as u32 } else { Word::ZERO };
-        let sections = [argument!(weights.super_scales), argument!(weights.super_offsets)];
-        self.level(sections, [scale, scale.filter(|_| offset == Offset::LikeScale)], (index, 0))
+        let index = Section::SuperScales.index(self.encoding, position);
+        self.level([Section::SuperScales, Section::SuperOffsets], (index, 0))
+    }
+
+    /// Each row's scale at this position of a row.
+    pub fn scales_at(&self, position: Word) -> Vec<Scale> {
+        self.scales(&self.group_at(position), &self.super_group_at(position))
     }
 
     /// Each row's scale.

@@ -3,46 +3,19 @@
 //! A block owns a few tiles of weights. Its warps take steps of k in turn (CUTLASS's sliced-K),
 //! straight from global memory, and then add their sums through shared memory in a fixed order.
 
-use gemmux_quantised::TILE_ROWS;
-
 use super::codes::Decoder;
 use super::multiply::{with_fma, with_mma};
 use super::prefetch::Prefetcher;
+use super::reduce::{Pieces, reduce};
 use super::rows::Rows;
 use super::step::{Order, Step};
 use super::{MMA_ROWS, Method, Shape, Spec, unit_range};
-use crate::backend::cuda::kernels::{Epilogue, Fragment, Slot, Tile, argument};
+use crate::backend::cuda::kernels::{Epilogue, Slot, Tile, argument};
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
 
-/// A piece is the part of a block's C that one warp stores at once. It is one tile wide, and each
-/// lane has two of its columns.
-#[derive(Clone, Copy)]
-struct Pieces {
-    /// A lane's neighbouring rows, of which a piece has four times as many.
-    lane_rows: u32,
-    per_tile: u32,
-}
-
-impl Pieces {
-    fn new(shape: &Shape) -> Self {
-        let lane_rows = if shape.method == Method::Mma { 2 } else { 1 };
-        Self { lane_rows, per_tile: shape.rows.div_ceil(4 * lane_rows) }
-    }
-
-    fn lane_values(&self) -> u32 {
-        2 * self.lane_rows
-    }
-
-    fn lane_bytes(&self) -> u32 {
-        self.lane_values() * size_of::<f32>() as u32
-    }
-}
-
 pub(super) fn block_of(shape: &Shape) -> Block {
-    let (pieces, threads) = (Pieces::new(shape), shape.warps * WARP);
-    let shared_bytes = threads * shape.tiles * pieces.per_tile * pieces.lane_bytes();
-    Block::plain(threads, shared_bytes, shape.blocks_per_sm)
+    Block::plain(shape.warps * WARP, Pieces::new(shape).shared_bytes(), shape.blocks_per_sm)
 }
 
 pub(super) fn generate(spec: &Spec) {
@@ -77,7 +50,8 @@ pub(super) fn generate(spec: &Spec) {
     if units > 1 {
         for_each(end_of_steps + warp, end, shape.warps, |unit| multiply(unit, 1));
     }
-    finish(spec, &tile, warp, &sums);
+    let pieces = (0..).map(Word::from).zip(sums.iter().flat_map(|it| values_of_pieces(shape, it)));
+    reduce(spec, &tile, warp, pieces, |totals| Epilogue::new(spec.epilogue, &tile).write(&totals));
 }
 
 /// The start of each of the lane's rows of activations. Rows beyond the edge read the last one
@@ -94,8 +68,7 @@ fn rows_of_a(shape: &Shape, tile: &Tile) -> Vec<Long> {
 /// The lane's values of each piece of one tile, row by row.
 fn values_of_pieces(shape: &Shape, sums: &[Vec<Real>]) -> Vec<Vec<Real>> {
     if shape.method == Method::Mma {
-        // An `mma`'s rows are columns of C.
-        return sums.iter().map(|it| vec![it[0], it[2], it[1], it[3]]).collect();
+        return sums.iter().map(|sums| Pieces::values_of_mma(sums)).collect();
     }
     // The four lanes that share two columns add up their sums, and then each keeps one row.
     let total = |sum: Real| [1, 2].into_iter().fold(sum, |sum, mask| sum + shuffle_xor(sum, mask));
@@ -106,34 +79,4 @@ fn values_of_pieces(shape: &Shape, sums: &[Vec<Real>]) -> Vec<Vec<Real>> {
         (1..).zip(&rows[1..]).fold(total(rows[0][col]), pick)
     };
     sums.chunks(4).map(|rows| vec![own(rows, 0), own(rows, 1)]).collect()
-}
-
-/// Adds the warps' sums in their order, and runs the epilogue. The warps share out the pieces.
-fn finish(spec: &Spec, tile: &Tile, warp: Word, sums: &[Vec<Vec<Real>>]) {
-    let (shape, pieces) = (&spec.shape, Pieces::new(&spec.shape));
-    let (Pieces { lane_rows, per_tile }, bytes) = (pieces, pieces.lane_bytes());
-    let own = shared_base() + lane() * bytes;
-    let place = |piece: Word, warp: Word| own + (piece * shape.warps + warp) * (WARP * bytes);
-    for (piece, values) in (0..).zip(sums.iter().flat_map(|sums| values_of_pieces(shape, sums))) {
-        store(place(Word::from(piece), warp), bytes, &pack(Float::F32, &values), Pred::ALWAYS);
-    }
-    sync_block();
-
-    for_each(warp, (shape.tiles * per_tile).into(), shape.warps, |piece| {
-        let of_warp = |warp: u32| {
-            let words = load(place(piece, warp.into()), bytes, Pred::ALWAYS);
-            unpack(Float::F32, &words, pieces.lane_values())
-        };
-        let add = |a: Vec<Real>, b: Vec<Real>| a.into_iter().zip(b).map(|(a, b)| a + b).collect();
-        let totals = (0..shape.warps).map(of_warp).reduce(add).expect("a block has a warp");
-        // A lane without a row of the block's gets one beyond C.
-        let down = (piece % per_tile * 4 + lane() % 4) * lane_rows;
-        Epilogue::new(spec.epilogue, tile).write(&Fragment {
-            row: down.below(shape.rows).select(tile.row * shape.rows + down, argument!(m)),
-            col: (tile.col * shape.tiles + piece / per_tile) * TILE_ROWS as u32 + lane() / 4 * 2,
-            rows: (0..lane_rows).collect(),
-            cols: vec![0, 1],
-            values: totals.chunks(2).map(<[_]>::to_vec).collect(),
-        });
-    });
 }

@@ -62,7 +62,7 @@ pub(super) fn span_halves(encoding: Encoding, units: u32) -> u32 {
 }
 
 fn member() -> Word {
-    lane() % 4
+    lane_constant(|lane| lane % 4)
 }
 
 impl Step {
@@ -89,25 +89,24 @@ impl Step {
 
     fn load_unit(&self, rows: &Rows, unit: u32) -> Vec<Vec<Word>> {
         let (codes, bits) = (self.encoding.codes, self.encoding.codes.bits() as u32);
-        let word = |own: Word, further| {
-            rows.words((self.first_unit * bits + own, unit * bits + further), true)
-        };
+        let index = |further| (self.first_unit * bits, unit * bits + further);
         if codes == Codes::Bf16In12 {
-            let words = [0, 1, 2].map(|index| word(member() * 3, index));
+            let words = [0, 1, 2].map(|word| rows.lane_words(index(word), |lane| lane % 4 * 3));
             return words
                 .into_iter()
                 .chain([rows.escapes((self.first_unit, unit), member())])
                 .collect();
         }
         let of_plane = |plane: Plane| {
-            let own = self.first_quad() % plane.bits as u32;
-            self.further_words(plane).iter().map(move |it| word(own, plane.first as u32 + it))
+            let own = move |lane| self.first_quad(lane) % plane.bits as u32;
+            let words = self.further_words(plane).iter();
+            words.map(move |word| rows.lane_words(index(plane.first as u32 + word), own))
         };
         planes(codes).flat_map(of_plane).collect()
     }
 
-    fn first_quad(&self) -> Word {
-        if self.order == Order::Quads { member() } else { member() / 2 }
+    fn first_quad(&self, lane: Word) -> Word {
+        if self.order == Order::Quads { lane % 4 } else { lane % 4 / 2 }
     }
 
     /// The words of a plane that the lane loads, counted from that of its first quad. Below 8 bits,
@@ -126,12 +125,12 @@ impl Step {
         let (first, second) = match plane.bits as u32 {
             8 => (loaded[half * loaded.len() / 2], loaded.get(2 * half + 1).copied()),
             4 => (loaded[0], loaded.get(1).copied()),
-            bits => (loaded[0] >> (self.first_quad() / bits * bits), None),
+            bits => (loaded[0] >> lane_constant(|lane| self.first_quad(lane) / bits * bits), None),
         };
         match self.order {
             Order::Quads => first,
             Order::Fragments => {
-                let same_half_of_both = member() % 2 * 0x2222 + 0x5410;
+                let same_half_of_both = lane_constant(|lane| lane % 2 * 0x2222 + 0x5410);
                 pick_bytes(first, second.unwrap_or_else(|| first >> 2), same_half_of_both)
             }
         }
@@ -185,16 +184,6 @@ impl Step {
 }
 
 impl Stored {
-    /// Moves another step's bits into these registers.
-    pub fn set(&self, other: &Self) {
-        self.registers().zip(other.registers()).for_each(|(ours, &theirs)| ours.set(theirs));
-    }
-
-    fn registers(&self) -> impl Iterator<Item = &Word> {
-        let levels = self.groups.iter().chain([&self.super_group]);
-        self.units.iter().flatten().flatten().chain(levels.flat_map(Level::registers))
-    }
-
     /// The scales of the lane's two rows in a half. The compiler shares them among a span's halves.
     pub fn scales(&self, half: usize) -> Vec<Scale> {
         let span = half * self.groups.len() / (2 * self.units.len());

@@ -1,132 +1,287 @@
-//! The kernel that multiplies many rows by quantised weights, on compute capability 9.0.
+//! The persistent, warp-specialised kernel for quantised weights, on compute capability 9.0.
 //!
-//! Each warp decodes one tile of weights into the registers of a `wgmma`, whose other operand is the
-//! activations. The TMA brings those into a pipeline of stages. There is no producer warp, because
-//! it would cost every thread a third of its registers.
+//! A producer thread has the TMA bring the weights, as they are stored, and the activations into a
+//! pipeline of [stages](super::stage). Each consumer warp decodes its tiles into the registers of a
+//! `wgmma`, whose other operand is the activations. So the weights are on the instruction's side
+//! that has 64 rows, and the number of activations may be as low as 8.
 
-use gemmux_quantised::{TILE_ROWS, UNIT};
+use gemmux_quantised::TILE_ROWS;
 
 use super::codes::Decoder;
-use super::prefetch::Prefetcher;
+use super::reduce::{Pieces, reduce};
 use super::rows::Rows;
 use super::step::{Order, Step, Stored};
-use super::{Shape, Spec, unit_range};
-use crate::backend::cuda::kernels::wgmma::{Pipeline, batch_position};
-use crate::backend::cuda::kernels::{Epilogue, Fragment, Slot, Tile};
+use super::{Shape, Spec, Stage, coded, unit_range};
+use crate::backend::cuda::kernels::wgmma::Pipeline;
+use crate::backend::cuda::kernels::{Epilogue, Fragment, Tile};
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
 
-/// The units in a stage, whose rows have 128 bytes.
-pub(super) const STAGE_UNITS: u32 = 2;
+/// A thread finishes this many pieces at once, which keeps their loads in flight together.
+const PIECES_TOGETHER: usize = 8;
 
-/// The stages take at most this much of a multiprocessor's shared memory. The rest serves as L1.
-const SHARED_BYTES: u32 = 192 << 10;
-const MAX_STAGES: u32 = 8;
+/// A multiprocessor's four schedulers each have this many registers for each lane.
+const SCHEDULER_REGISTERS: u32 = 512;
 
-/// A stage is refilled this many steps after its own, when the other warps have likely released it.
-const REFILL_DELAY: u32 = 2;
-
-fn stage_bytes(shape: &Shape) -> u32 {
-    shape.rows * SharedOperand::ROW_BYTES
+/// The registers that a consumer needs: its accumulators, its fragments and the rest.
+fn needed_registers(spec: &Spec) -> u32 {
+    let (shape, tiles) = (&spec.shape, spec.shape.tiles / spec.shape.warps);
+    let fragments = match spec.types() {
+        WgmmaTypes::Halves(_) if spec.promotes() => 32,
+        WgmmaTypes::Halves(_) => 24 * tiles,
+        WgmmaTypes::Int8 | WgmmaTypes::Fp8(_) => 24,
+    };
+    shape.rows / 2 * (tiles + u32::from(spec.promotes())) + fragments + 24
 }
 
-fn stages(shape: &Shape) -> u32 {
-    (SHARED_BYTES / shape.blocks_per_sm / stage_bytes(shape)).min(MAX_STAGES)
+/// The registers of each thread, if the producer is one warp with as many as the consumers.
+fn even_registers(shape: &Shape) -> u32 {
+    SCHEDULER_REGISTERS / ((shape.warps + 1) * shape.blocks_per_sm).div_ceil(4) / 8 * 8
 }
 
-pub(super) fn block_of(shape: &Shape) -> Block {
-    let shared_bytes = stages(shape) * (stage_bytes(shape) + 2 * Barrier::BYTES);
-    Block { tensor_maps: 1, ..Block::plain(shape.warps * WARP, shared_bytes, shape.blocks_per_sm) }
+/// The registers of each producer thread and each consumer thread, where an even share would leave
+/// the consumers too few.
+fn registers(spec: &Spec) -> Option<(u32, u32)> {
+    let is_tight = needed_registers(spec) > even_registers(&spec.shape);
+    (is_tight && (spec.shape.warps, spec.shape.blocks_per_sm) == (8, 1)).then_some((40, 232))
+}
+
+impl Spec {
+    pub fn has_registers(&self) -> bool {
+        needed_registers(self) <= registers(self).map_or(even_registers(&self.shape), |it| it.1)
+    }
+}
+
+pub(super) fn block_of(spec: &Spec) -> Block {
+    let (shape, stage) = (&spec.shape, Stage(*spec));
+    Block {
+        threads: shape.warps * WARP + if registers(spec).is_some() { WARPGROUP } else { WARP },
+        shared_bytes: stage.barriers_offset() + 2 * stage.count() * Barrier::BYTES,
+        blocks_per_sm: shape.blocks_per_sm,
+        cluster: shape.cluster,
+        tensor_maps: stage.tensor_maps(),
+    }
+}
+
+/// What the producer and the consumers share.
+struct Kernel<'a> {
+    spec: &'a Spec,
+    stage: Stage,
+    pipeline: Pipeline,
+    warp: Word,
+    /// The block's index in its cluster.
+    rank: Word,
 }
 
 pub(super) fn generate(spec: &Spec) {
-    let (shape, encoding, stages) = (&spec.shape, spec.encoding, stages(&spec.shape));
-    let (tile, warp) = (Tile::locate(block()), warp());
-    let (row, weights_tile) = (tile.row * shape.rows, tile.col * shape.tiles + warp);
-    let (rows, decoder) =
-        (Rows::of_lane(encoding, &tile, weights_tile), Decoder::new(encoding.codes));
-    let (start, end) = unit_range(&tile);
-    let step = |first_unit| Step {
-        first_unit,
-        units: STAGE_UNITS,
-        order: Order::Fragments,
-        decoder,
-        encoding,
-    };
-
-    let pipeline = Pipeline::of_block(stages, shape.warps, stages * stage_bytes(shape));
-    let ([filling, reading], map) = ([(); 2].map(|()| pipeline.start()), TensorMap::argument(0));
-    let [inner, outer] = batch_position(Slot::A, &tile);
-    let fill_stage = |unit: Word| {
-        when(warp.equals(0) & unit.below(end), || {
-            when(elect_one(), || {
-                let full = pipeline.acquire(filling, stage_bytes(shape));
-                let stage = shared_base() + filling.stage * stage_bytes(shape);
-                map.load(stage, [unit * UNIT as u32, row, inner, outer], full, None);
-            });
-            sync_warp();
-        });
-        pipeline.advance(filling);
-    };
-
-    when(thread().equals(0), || map.prefetch());
-    pipeline.initialize();
-    let prefetcher = Prefetcher { spec, weights: &[rows], stride: STAGE_UNITS, end };
-    prefetcher.start(start, (lane(), WARP));
+    let (shape, stage) = (&spec.shape, Stage(*spec));
+    let pipeline = Pipeline::of_block(stage.count(), shape.warps, stage.barriers_offset());
+    let rank = if shape.cluster > 1 { cluster_rank() } else { Word::ZERO };
+    let kernel = Kernel { spec, stage, pipeline, warp: warp(), rank };
+    let in_producer =
+        |body: &dyn Fn()| when(kernel.warp.equals(shape.warps), || when(elect_one(), body));
+    kernel.pipeline.initialize();
     sync_block();
+    in_producer(&|| kernel.prefetch());
     wait_for_earlier_kernels();
     let_next_kernel_start();
 
-    let lead = (stages - REFILL_DELAY) * STAGE_UNITS;
-    for_each(start, start + lead, STAGE_UNITS, fill_stage);
-    let sums = Vec::from_iter((0..shape.rows / 2).map(|_| Real::constant(Float::F32, 0.0)));
-    let (stored, previous) = (step(start).load_weights(rows), Word::ZERO.variable());
-    for_each(start, end, STAGE_UNITS, |unit| {
-        // Few warps share a multiprocessor, so each hides its own loads behind a whole step.
-        let next = step((unit + STAGE_UNITS).min(end - STAGE_UNITS)).load_weights(rows);
-        prefetcher.advance(unit);
-        fill_stage(unit + lead);
-        pipeline.wait_until_full(reading);
-        let stage = SharedOperand::units(shared_base() + reading.stage * stage_bytes(shape));
-        multiply_unit(spec, (&step(unit), &stored), (stage, 0), &sums);
-        pipeline.release(previous, unit.above(start));
-        multiply_unit(spec, (&step(unit), &stored), (stage, 1), &sums);
-        previous.set(reading.stage);
-        pipeline.advance(reading);
-        stored.set(&next);
-    });
-    wgmma_wait(0);
-
-    // A `wgmma`'s rows are columns of C.
-    let offsets = (0..shape.rows).step_by(8).flat_map(|first| [first, first + 1]);
-    let values = sums.chunks(4).flat_map(|it| [vec![it[0], it[2]], vec![it[1], it[3]]]);
-    Epilogue::new(spec.epilogue, &tile).write(&Fragment {
-        row: row + lane() % 4 * 2,
-        col: weights_tile * TILE_ROWS as u32 + lane() / 4 * 2,
-        rows: offsets.collect(),
-        cols: vec![0, 1],
-        values: values.collect(),
-    });
+    let consume = || {
+        registers(spec).inspect(|&(_, consumer)| claim_registers(consumer));
+        kernel.consume();
+    };
+    let produce = || {
+        registers(spec).inspect(|&(producer, _)| release_registers(producer));
+        in_producer(&|| kernel.produce());
+        // The consumers meet twice to add up their sums.
+        (0..2).filter(|_| shape.cluster > 1).for_each(|_| sync_cluster_memory());
+    };
+    either(kernel.warp.below(shape.warps), consume, produce);
 }
 
-/// Decodes one of a stage's units while the unit before it is multiplied, and starts its product.
-/// When this returns, that earlier unit is done with its registers and its stage.
-fn multiply_unit(
-    spec: &Spec,
-    (step, stored): (&Step, &Stored),
-    (stage, unit): (Word, usize),
-    sums: &[Real],
-) {
-    /// The 16 activations of half a unit take 32 bytes.
-    const HALF_UNITS: u32 = 32 / SharedOperand::UNIT;
-    let halves = [2 * unit, 2 * unit + 1];
-    let fragments = halves.map(|half| spec.fragment(step, stored, half));
-    wgmma_fence();
-    for (half, fragment) in halves.into_iter().zip(fragments) {
-        let start = stage + half as u32 * HALF_UNITS;
-        let activations = SharedOperand { start, transposed: false };
-        wgmma_from_registers(spec.input, sums, fragment, activations);
+impl Kernel<'_> {
+    /// The block's part of an item's k, in units.
+    fn unit_range(&self, tile: &Tile) -> (Word, Word) {
+        let (shape, (start, end)) = (&self.spec.shape, unit_range(tile));
+        let stages = (end - start + (shape.units - 1)) / shape.units;
+        let boundary = |rank: Word| start + stages * rank / shape.cluster * shape.units;
+        (boundary(self.rank), boundary(self.rank + 1))
     }
-    wgmma_commit();
-    wgmma_wait(1);
+
+    /// A cluster has only one item, because its reduction overwrites the stages.
+    fn for_each_item(&self, body: impl FnOnce(Tile)) {
+        match self.spec.shape.cluster {
+            1 => for_each(block(), Tile::items(), blocks(), |item| body(Tile::locate(item))),
+            size => body(Tile::locate(block() / size)),
+        }
+    }
+
+    /// Brings the first weights into L2. That cache is coherent, so this need not wait for the
+    /// kernel before this one.
+    fn prefetch(&self) {
+        (0..self.stage.tensor_maps()).for_each(|map| TensorMap::argument(map).prefetch());
+        let shape = &self.spec.shape;
+        let tile = Tile::locate(block() / shape.cluster);
+        let (start, end) = self.unit_range(&tile);
+        for_each(start, end.min(start + shape.steps_ahead * shape.units), shape.units, |unit| {
+            for load in self.stage.weight_loads(&tile, unit) {
+                TensorMap::argument(load.map).prefetch_box(load.corner);
+            }
+        });
+    }
+
+    fn produce(&self) {
+        let (Self { stage, pipeline, .. }, state) = (self, self.pipeline.start());
+        self.for_each_item(|tile| {
+            let (start, end) = self.unit_range(&tile);
+            for_each(start, end, self.spec.shape.units, |unit| {
+                let full = pipeline.acquire(state, stage.loaded_bytes());
+                let target = stage.address(state.stage);
+                let loads = [stage.weight_loads(&tile, unit), stage.activation_loads(&tile, unit)];
+                for load in loads.into_iter().flatten() {
+                    TensorMap::argument(load.map).load(
+                        target + load.offset,
+                        load.corner,
+                        full,
+                        None,
+                    );
+                }
+                pipeline.advance(state);
+            });
+        });
+    }
+
+    /// The warp's tiles, among those of the block.
+    fn tiles(&self) -> Vec<Word> {
+        let count = self.spec.shape.tiles / self.spec.shape.warps;
+        (0..count).map(|nth| self.warp * count + nth).collect()
+    }
+
+    fn consume(&self) {
+        let (Self { spec, stage, pipeline, .. }, state) = (self, self.pipeline.start());
+        let (encoding, units) = (spec.encoding, spec.shape.units);
+        let decoder = Decoder::new(encoding.codes);
+        let step =
+            Step { first_unit: Word::ZERO, units, order: Order::Fragments, decoder, encoding };
+        self.for_each_item(|tile| {
+            let zeros = |_| (0..spec.shape.rows / 2).map(|_| Real::constant(Float::F32, 0.0));
+            let sums = Vec::from_iter(self.tiles().into_iter().map(zeros).map(Vec::from_iter));
+            let ((start, end), previous) = (self.unit_range(&tile), Word::ZERO.variable());
+            for_each(start, end, units, |unit| {
+                pipeline.wait_until_full(state);
+                let of_tile = |nth| Weights::load(spec, step, stage.rows(state.stage, nth));
+                let weights = Vec::from_iter(self.tiles().into_iter().map(of_tile));
+                if spec.promotes() {
+                    self.multiply_and_promote(state.stage, &weights, &sums);
+                    pipeline.release(state.stage, Pred::ALWAYS);
+                } else {
+                    let release = || pipeline.release(previous, unit.above(start));
+                    self.multiply(state.stage, &weights, &sums, release);
+                    previous.set(state.stage);
+                }
+                pipeline.advance(state);
+            });
+            if !spec.promotes() {
+                wgmma_wait(0);
+                pipeline.release(previous, end.above(start));
+            }
+            self.finish(&tile, &sums);
+        });
+    }
+
+    /// Decodes each unit while the one before it is multiplied. The previous stage is no longer read
+    /// once the first unit has been started.
+    fn multiply(&self, stage: Word, weights: &[Weights], sums: &[Vec<Real>], release: impl Fn()) {
+        for unit in 0..self.spec.shape.units {
+            let fragments = Vec::from_iter(weights.iter().map(|it| it.fragments(self.spec, unit)));
+            wgmma_fence();
+            for (fragments, sums) in fragments.into_iter().zip(sums) {
+                self.start_unit(stage, unit, fragments, sums, true);
+            }
+            wgmma_commit();
+            wgmma_wait(1);
+            if unit == 0 {
+                release();
+            }
+        }
+    }
+
+    /// Sums each tile's stage apart, and adds that to its total in f32. The other warpgroup keeps the
+    /// tensor cores busy meanwhile.
+    fn multiply_and_promote(&self, stage: Word, weights: &[Weights], totals: &[Vec<Real>]) {
+        for (weights, totals) in weights.iter().zip(totals) {
+            let units = 0..self.spec.shape.units;
+            let fragments = Vec::from_iter(units.map(|unit| weights.fragments(self.spec, unit)));
+            let sums = Vec::from_iter(totals.iter().map(|_| Real::undefined(Float::F32)));
+            wgmma_fence();
+            for (unit, fragments) in (0..).zip(fragments) {
+                self.start_unit(stage, unit, fragments, &sums, unit > 0);
+            }
+            wgmma_commit();
+            wgmma_wait(0);
+            let scales = self.stage.address(stage) + self.stage.activation_scales_offset();
+            coded::promote(self.spec, (&weights.rows, scales), &sums, totals);
+        }
+    }
+
+    fn start_unit(&self, stage: Word, unit: u32, of: Vec<[Word; 4]>, sums: &[Real], adds: bool) {
+        let first = unit * of.len() as u32;
+        for (nth, fragment) in (first..).zip(of) {
+            let operands = (fragment, self.stage.activations(stage, nth));
+            wgmma_from_registers(self.spec.types(), sums, operands, adds || nth > first);
+        }
+    }
+
+    fn finish(&self, tile: &Tile, sums: &[Vec<Real>]) {
+        let (spec, shape) = (self.spec, &self.spec.shape);
+        let write =
+            |sums| Epilogue::new(spec.epilogue, tile).write(&coded::scaled(spec, tile, sums));
+        let pieces = |sums: &[Real]| Vec::from_iter(sums.chunks(4).map(Pieces::values_of_mma));
+        if shape.cluster > 1 {
+            // Every block must be done with its stages before the sums overwrite them.
+            sync_cluster_memory();
+            let per_tile = Pieces::new(shape).per_tile;
+            let own = self.tiles().into_iter().zip(sums).flat_map(|(nth, sums)| {
+                (0..).map(move |piece: u32| nth * per_tile + piece).zip(pieces(sums))
+            });
+            return reduce(spec, tile, self.rank, own, write);
+        }
+        for (nth, sums) in self.tiles().into_iter().zip(sums) {
+            let pieces = pieces(sums);
+            for (first, pieces) in
+                (0..).step_by(8 * PIECES_TOGETHER).zip(pieces.chunks(PIECES_TOGETHER))
+            {
+                write(Fragment {
+                    row: tile.row * shape.rows + lane() % 4 * 2 + first,
+                    col: (tile.col * shape.tiles + nth) * TILE_ROWS as u32 + lane() / 4 * 2,
+                    rows: (0..pieces.len() as u32).flat_map(|it| [8 * it, 8 * it + 1]).collect(),
+                    cols: vec![0, 1],
+                    values: pieces.concat().chunks(2).map(<[_]>::to_vec).collect(),
+                });
+            }
+        }
+    }
+}
+
+/// One tile's part of a stage.
+struct Weights {
+    rows: Rows,
+    /// The bits to decode, unless the tensor cores take the codes themselves.
+    stored: Option<(Step, Stored)>,
+}
+
+impl Weights {
+    fn load(spec: &Spec, step: Step, rows: Rows) -> Self {
+        let is_decoded = matches!(spec.types(), WgmmaTypes::Halves(_));
+        Self { rows, stored: is_decoded.then(|| (step, step.load_weights(rows))) }
+    }
+
+    /// The registers of each `wgmma` in a unit.
+    fn fragments(&self, spec: &Spec, unit: u32) -> Vec<[Word; 4]> {
+        let halves = 2 * unit as usize..2 * unit as usize + 2;
+        match &self.stored {
+            Some((step, stored)) => halves.map(|half| spec.fragment(step, stored, half)).collect(),
+            None => vec![coded::fragment(spec, &self.rows, unit)],
+        }
+    }
 }

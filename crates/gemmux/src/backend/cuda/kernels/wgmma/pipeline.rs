@@ -69,10 +69,10 @@ impl Pipeline {
 
     /// Waits until the stage is empty, and returns the barrier that expects `bytes` to be loaded
     /// into it.
-    pub fn acquire(&self, state: PipelineState, bytes: u32) -> Barrier {
+    pub fn acquire(&self, state: PipelineState, bytes: impl Into<Word>) -> Barrier {
         self.wait_until_empty(state);
         let full = self.full(state.stage);
-        full.arrive_expecting(bytes);
+        full.arrive_expecting(bytes.into());
         full
     }
 

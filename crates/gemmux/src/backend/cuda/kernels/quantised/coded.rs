@@ -1,0 +1,142 @@
+//! Products in which the activations are 8-bit codes too.
+//!
+//! The tensor cores multiply the codes' exact numbers, and both operands' scales are applied to the
+//! sums: once at the end if each row has one scale, and else after each stage.
+
+use gemmux_quantised::{Codes, Encoding, Factor, Offset, TILE_ROWS, TileLayout, WORD_BYTES};
+
+use super::rows::{Memory, Rows};
+use super::untile::SCALE_UNITS;
+use super::{Spec, UNIT};
+use crate::backend::cuda::kernels::{Fragment, Slot, Tile, argument};
+use crate::backend::cuda::ptx::*;
+use crate::format::Float;
+use crate::problem::Precision;
+
+const INT8: Codes = Codes::Integer { bits: 8, zero: 128 };
+
+/// A stored int8 has 128 added, which flips its sign bit.
+pub(super) const INT8_SIGNS: u32 = 0x8080_8080;
+
+/// A 32-bit sum of this many products of bytes can't overflow.
+const MAX_INTEGER_TERMS: usize = (1 << 17) - 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Coded {
+    /// The weights' type comes first.
+    pub types: WgmmaTypes,
+    /// Whether either operand has several scales in a row.
+    pub has_groups: bool,
+}
+
+impl Coded {
+    /// How such operands are multiplied, if they can be. The tensor cores' sums of fp8 don't keep the
+    /// error bound, so outside `fast` the codes are widened to f16.
+    pub fn new([a, b]: [TileLayout; 2], precision: Precision) -> Option<Self> {
+        let is_readable = |TileLayout { encoding, is_permuted, .. }| {
+            let Encoding { group, factor, offset, .. } = encoding;
+            (factor, offset, is_permuted) == (Factor::F32, Offset::None, false)
+                && u32::from(group).is_multiple_of(SCALE_UNITS * UNIT as u32)
+        };
+        let fp8 = |it: TileLayout| {
+            let kinds = [(Codes::E4M3, Fp8::E4M3), (Codes::E5M2, Fp8::E5M2)];
+            kinds.into_iter().find(|kind| kind.0 == it.encoding.codes).map(|kind| kind.1)
+        };
+        let has_groups = [a, b].iter().any(|it| it.encoding.group != Encoding::WHOLE_ROW);
+        let are_int8 = [a, b].iter().all(|it| it.encoding.codes == INT8);
+        let types = match (fp8(b).zip(fp8(a)), precision) {
+            (_, Precision::Strict) => return None,
+            (Some(kinds), Precision::Fast) => WgmmaTypes::Fp8(kinds.into()),
+            (Some(_), Precision::Accurate) => WgmmaTypes::Halves(Float::F16),
+            (None, _) if are_int8 && (has_groups || a.cols() <= MAX_INTEGER_TERMS) => {
+                WgmmaTypes::Int8
+            }
+            (None, _) => return None,
+        };
+        (is_readable(a) && is_readable(b)).then_some(Self { types, has_groups })
+    }
+}
+
+impl Spec {
+    pub fn types(&self) -> WgmmaTypes {
+        self.coded.map_or(WgmmaTypes::Halves(self.input), |coded| coded.types)
+    }
+
+    pub fn has_grouped_scales(&self) -> bool {
+        self.coded.is_some_and(|coded| coded.has_groups)
+    }
+
+    /// Whether each stage is summed apart, and then added to a total in f32.
+    pub fn promotes(&self) -> bool {
+        self.has_grouped_scales() || matches!(self.types(), WgmmaTypes::Fp8(_))
+    }
+
+    /// Whether the sums stay integers until the epilogue.
+    pub fn has_integer_sums(&self) -> bool {
+        self.types() == WgmmaTypes::Int8 && !self.promotes()
+    }
+}
+
+/// The registers of a `wgmma` on one unit of a stage's codes.
+pub(super) fn fragment(spec: &Spec, rows: &Rows, unit: u32) -> [Word; 4] {
+    let Memory::Stage { codes, .. } = rows.memory else { unreachable!("the tile is in a stage") };
+    // Every other word of a row is in one bank, so half of the lanes load their second row first.
+    let word_bytes = WORD_BYTES as u32;
+    let of_lane = |turn: u32| {
+        lane_constant(|lane| lane % 4 * word_bytes + lane / 4 * 8 + ((lane % 4 / 2) ^ turn) * 4)
+    };
+    let is_swapped = lane_constant(|lane| lane & 2).above(0);
+    let flip = if spec.types() == WgmmaTypes::Int8 { INT8_SIGNS } else { 0 };
+    let [low, high] = [0, 4].map(|word| {
+        let at = |turn| codes + of_lane(turn) + (8 * unit + word) * word_bytes;
+        let [a, b] = [0, 1].map(|turn| load(at(turn), 4, Pred::ALWAYS)[0]);
+        [is_swapped.select(b, a) ^ flip, is_swapped.select(a, b) ^ flip]
+    });
+    [low[0], low[1], high[0], high[1]]
+}
+
+fn number(spec: &Spec, sum: Real) -> Real {
+    if spec.types() == WgmmaTypes::Int8 { Real::from_integer(sum.words()[0]) } else { sum }
+}
+
+/// `sum` times the smaller scale, and the larger scale. In that order, the first product leaves the
+/// range of f32 only if the second does.
+fn by_smaller(sum: Real, [a, b]: [Real; 2]) -> (Real, Real) {
+    let is_first = a.abs().below(b.abs());
+    (sum * a.or_else(is_first, b), b.or_else(is_first, a))
+}
+
+/// Adds a stage's sums to their totals. The activations' scales are at `scales` in shared memory.
+pub(super) fn promote(spec: &Spec, (rows, scales): (&Rows, Word), sums: &[Real], totals: &[Real]) {
+    if !spec.has_grouped_scales() {
+        return totals.iter().zip(sums).for_each(|(&total, &sum)| total.set(total + sum));
+    }
+    let of_weights = rows.scales_at(Word::ZERO);
+    for (piece, (sums, totals)) in (0..).zip(sums.chunks(4).zip(totals.chunks(4))) {
+        let address = scales + lane_constant(|lane| lane % 4 * 8) + piece * 32_u32;
+        let of_rows = unpack(Float::F32, &load(address, 8, Pred::ALWAYS), 2);
+        for (index, (&sum, total)) in sums.iter().zip(totals).enumerate() {
+            let scales = [of_weights[index / 2].factor, of_rows[index % 2]];
+            let (partly_scaled, scale) = by_smaller(number(spec, sum), scales);
+            total.accumulate(partly_scaled, scale);
+        }
+    }
+}
+
+/// The finished sums of two columns, with the scales of whole rows applied.
+pub(super) fn scaled(spec: &Spec, tile: &Tile, mut sums: Fragment) -> Fragment {
+    if spec.coded.is_none_or(|coded| coded.has_groups) {
+        return sums;
+    }
+    let weights = Rows::of_lane(spec.encoding, tile, sums.col / TILE_ROWS as u32);
+    let (of_cols, scales) = (weights.scales_at(Word::ZERO), Slot::RecordsOfA.origin(tile));
+    for (&offset, values) in sums.rows.iter().zip(&mut sums.values) {
+        let row = (sums.row + offset).min(argument!(m) - 1);
+        let of_row = load_real(scales.element(row, 4), Float::F32);
+        for (value, of_col) in values.iter_mut().zip(&of_cols) {
+            let (partly_scaled, scale) = by_smaller(number(spec, *value), [of_col.factor, of_row]);
+            *value = partly_scaled * scale;
+        }
+    }
+    sums
+}
