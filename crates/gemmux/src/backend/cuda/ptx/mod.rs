@@ -109,7 +109,8 @@ pub(super) fn kernel<Arguments>(
 ) -> String {
     DRAFT.set(Draft { target, ..Draft::default() });
     body();
-    let Draft { variables, prologue, body, last_arguments_offset, words, longs, flags, .. } = DRAFT.take();
+    let Draft { variables, prologue, body, last_arguments_offset, words, longs, flags, .. } =
+        DRAFT.take();
     let Block { threads, blocks_per_sm, cluster, .. } = block;
     let (target, bytes) = (target.name(), last_arguments_offset + size_of::<Arguments>());
     let maps: String = (0..block.tensor_maps)

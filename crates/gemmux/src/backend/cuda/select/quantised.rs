@@ -64,7 +64,7 @@ fn decoding_instructions(spec: &quantised::Spec) -> f64 {
     extracting
         + match spec.scaling() {
             _ if spec.shape.method == Method::Fma => 3.0,
-            Scaling::None | Scaling::Sums => 1.0,
+            Scaling::None | Scaling::Sums | Scaling::Mantissas => 1.0,
             Scaling::Pairs => 1.5,
             Scaling::TwoParts => 2.0,
             Scaling::Singles => 3.5,
@@ -119,7 +119,7 @@ impl Estimate<'_> {
                 .map(f64::from);
         let (multiplying, on_tensor_cores) = match self.gpu.mma_rate(spec.input) {
             Some(rate) if shape.method == Method::Mma => {
-                let scaling = if spec.scaling() == Scaling::Sums { 4.0 * spans } else { 0.0 };
+                let scaling = if spec.scaling().is_of_sums() { 4.0 * spans } else { 0.0 };
                 let products = tiles * units * rows * (TILE_ROWS * UNIT) as f64;
                 (loaded_rows * (2.0 * units + scaling), products / (rate * c.mma_efficiency))
             }

@@ -2,8 +2,9 @@
 
 use std::array;
 
-use gemmux_quantised::{Codes, Plane, Table};
+use gemmux_quantised::{Codes, Factor, Plane, Table};
 
+use super::rows::Scale;
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
 
@@ -90,6 +91,33 @@ impl Decoder {
             Bytes::E4M3 => widened(e4m3_pairs(quad)),
             Bytes::E5M2 => widened(in_high_bytes(quad)),
         }
+    }
+
+    /// The quad's values in f32, as the reference decoder gives them.
+    pub fn values(&self, quad: Word, scale: &Scale, stored_as: Factor) -> Vec<Real> {
+        /// The smallest f16 is 1 over this.
+        const TWO_TO_24: f64 = (1 << 24) as f64;
+        let has_room = matches!(stored_as, Factor::F16 | Factor::I8TimesF16);
+        if !matches!(self.codes, Codes::Integer { zero: 0, .. }) || !has_room {
+            return self.numbers(quad).into_iter().map(|number| scale.value(number)).collect();
+        }
+        // An unsigned code is a subnormal f16 as it is, which takes fewer instructions to widen.
+        let numbers = unpack(Float::F16, &[quad & 0x00ff_00ff, (quad >> 8) & 0x00ff_00ff], 4);
+        let scale = Scale { factor: scale.factor * TWO_TO_24, ..*scale };
+        [0, 2, 1, 3].map(|byte| scale.value(numbers[byte])).into()
+    }
+
+    /// The quad's numbers less `zero_point` and times a power of two, as two pairs of bf16. The codes
+    /// must be integers of up to 7 bits, so that this is exact.
+    pub fn pairs_times(&self, quad: Word, power: Real, zero_point: Option<Real>) -> [Word; 2] {
+        let Codes::Integer { zero, .. } = self.codes else {
+            unreachable!("the codes are integers")
+        };
+        let bias = Real::constant(Float::F32, -128.0 - f64::from(zero));
+        let bias = zero_point.map_or(bias, |point| bias - point);
+        let [factor, term] = [power, bias * power].map(|it| twice(Float::Bf16, it));
+        let biased = [0x4140, 0x4342].map(|bytes| pick_bytes(quad, 0x43, bytes));
+        biased.map(|pair| mul_add_pairs(Float::Bf16, pair, factor, term))
     }
 
     /// The quad's numbers less `zero_point`, as two pairs of a 16-bit type. They are exact if

@@ -52,7 +52,7 @@ pub(crate) struct Shape {
     pub cluster: u32,
     /// The most units in one step of a warp: 1, 2, 4 or 8. With `wgmma` it is a stage.
     pub units: u32,
-    /// A warp prefetches the codes of this many of its later steps.
+    /// Without `wgmma`, a warp prefetches the codes of this many of its later steps.
     pub steps_ahead: u32,
     pub blocks_per_sm: u32,
 }
@@ -112,7 +112,7 @@ impl Spec {
 
     /// The groups' scales that one step loads for each row.
     pub fn spans(&self) -> u32 {
-        2 * self.units() / step::span_halves(self.encoding, self.units())
+        2 * self.units() / self.order(self.units()).span_halves(self.encoding, self.units())
     }
 }
 

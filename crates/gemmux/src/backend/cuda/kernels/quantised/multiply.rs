@@ -1,10 +1,10 @@
 //! The arithmetic of one step, on tensor cores or with FMAs.
 
-use gemmux_quantised::{Codes, Encoding, Factor, Offset};
+use gemmux_quantised::{Codes, Encoding, Factor, Offset, UNIT};
 
 use super::codes::{constant_pair, has_exact_pairs, rounded_pairs, twice};
 use super::rows::Scale;
-use super::step::{Quad, Step, Stored};
+use super::step::{Order, Quad, Step, Stored};
 use super::{Method, Spec};
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
@@ -20,6 +20,9 @@ pub(crate) enum Scaling {
     None,
     /// Exact numbers are multiplied, and each group's sums are scaled in f32.
     Sums,
+    /// As `Sums`, but the numbers take each scale's exponent, and the sums only its mantissa. Beside
+    /// bf16 activations, a sum of plain numbers could overflow where the product does not.
+    Mantissas,
     /// Pairs of numbers are scaled in the activations' type, which is that of the scales too.
     Pairs,
     /// An f16 scale is the sum of two bf16 parts. A number of up to 6 bits times the small part is
@@ -27,6 +30,21 @@ pub(crate) enum Scaling {
     TwoParts,
     /// Each weight is decoded in f32, and then rounded.
     Singles,
+}
+
+impl Scaling {
+    pub fn is_of_sums(self) -> bool {
+        matches!(self, Self::Sums | Self::Mantissas)
+    }
+}
+
+/// The power of two in a scale that an f16 holds, and the mantissa that is left. Both are 0 for 0.
+fn split(scale: Real) -> (Real, Real) {
+    const EXPONENT: u32 = 0x7f80_0000;
+    const TWO_TO_127: u32 = 0x7f00_0000;
+    // The limit keeps the power finite for Inf and NaN.
+    let power = (scale.words()[0] & EXPONENT).min(65536_f32.to_bits());
+    (Real::Single(power), scale * Real::Single(Word::from(TWO_TO_127) - power))
 }
 
 impl Spec {
@@ -38,22 +56,43 @@ impl Spec {
         );
         // More sums than this for each unit cost too many registers and instructions to scale.
         let max_sums = if has_own_type { 8 } else { 16 };
+        let spans = 2 * self.units() / Order::Quads.span_halves(self.encoding, self.units());
         let has_few_sums = self.shape.method == Method::Mma
-            && 4 * self.shape.loaded_rows() * self.spans() <= max_sums * self.units();
-        // With bf16 activations, a sum could overflow before its scale brought it back into range.
-        let may_scale_sums = self.input == Float::F16 && offset != Offset::LikeScale;
+            && offset != Offset::LikeScale
+            && 4 * self.shape.loaded_rows() * spans <= max_sums * self.units();
         match codes {
             Codes::Bf16In12 => Scaling::None,
             _ if self.coded.is_some() => Scaling::Sums,
             _ if !has_exact_pairs(codes) => Scaling::Singles,
-            _ if may_scale_sums && has_few_sums => Scaling::Sums,
+            _ if self.input == Float::F16 && has_few_sums => Scaling::Sums,
             _ if has_own_type => Scaling::Pairs,
+            // Splitting a scale pays only for a long group.
+            Codes::Integer { bits: ..=6, .. }
+                if factor == Factor::F16 && has_few_sums && 2 * spans <= self.units() =>
+            {
+                Scaling::Mantissas
+            }
             Codes::Integer { bits: ..=6, .. }
                 if factor == Factor::F16 && offset != Offset::LikeScale =>
             {
                 Scaling::TwoParts
             }
             _ => Scaling::Singles,
+        }
+    }
+
+    /// The order in which the lanes take the weights of a step of this many units.
+    pub(super) fn order(&self, units: u32) -> Order {
+        // All the weights of one `mma` must share their scale if its sums are scaled.
+        let needs_one_unit = self.shape.method == Method::Mma
+            && self.scaling().is_of_sums()
+            && !usize::from(self.encoding.group).is_multiple_of(2 * UNIT);
+        match self.shape.method {
+            Method::Wgmma => Order::Fragments,
+            _ if units == 1 || needs_one_unit || self.encoding.codes == Codes::Bf16In12 => {
+                Order::Quads
+            }
+            Method::Fma | Method::Mma => Order::Octets,
         }
     }
 
@@ -74,6 +113,9 @@ impl Spec {
             (Quad::Codes(_), Scaling::Singles) => rounded_pairs(dtype, &step.values(quad, scale)),
             (Quad::Codes(codes), Scaling::None | Scaling::Sums) => {
                 step.decoder.pairs(codes, dtype, scale.zero_point)
+            }
+            (Quad::Codes(codes), Scaling::Mantissas) => {
+                step.decoder.pairs_times(codes, split(scale.factor).0, scale.zero_point)
             }
             (Quad::Codes(codes), Scaling::Pairs) => {
                 let offset = scale.offset.filter(|_| scale.zero_point.is_none());
@@ -102,7 +144,10 @@ pub(super) fn with_mma(
     (weights, activations): (&[Stored], &[Activations]),
     sums: &[Vec<Vec<Real>>],
 ) {
-    let scales_sums = spec.scaling() == Scaling::Sums;
+    let scales_sums = spec.scaling().is_of_sums();
+    let of_sums = |it: &Scale| {
+        if spec.scaling() == Scaling::Mantissas { split(it.factor).1 } else { it.factor }
+    };
     for halves in step.spans() {
         for (tile, sums) in weights.iter().zip(sums) {
             let scales = tile.scales(halves.start);
@@ -116,7 +161,7 @@ pub(super) fn with_mma(
                     mma(spec.input, &targets, fragment, &columns);
                 }
                 for (index, sum) in sums.iter().enumerate().filter(|_| scales_sums) {
-                    sum.accumulate(targets[index], scales[index / 2].factor);
+                    sum.accumulate(targets[index], of_sums(&scales[index / 2]));
                 }
             }
         }

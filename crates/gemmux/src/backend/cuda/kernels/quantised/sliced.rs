@@ -8,7 +8,7 @@ use super::multiply::{with_fma, with_mma};
 use super::prefetch::Prefetcher;
 use super::reduce::{Pieces, reduce};
 use super::rows::Rows;
-use super::step::{Order, Step};
+use super::step::Step;
 use super::{MMA_ROWS, Method, Shape, Spec, unit_range};
 use crate::backend::cuda::kernels::{Epilogue, Slot, Tile, argument};
 use crate::backend::cuda::ptx::*;
@@ -28,7 +28,7 @@ pub(super) fn generate(spec: &Spec) {
     let zeros = |_| Vec::from_iter((0..Pieces::new(shape).lane_values()).map(zero));
     let sums = Vec::from_iter(weights.iter().map(|_| activations.iter().map(zeros).collect()));
     let multiply = |first_unit, units| {
-        let step = Step { first_unit, units, order: Order::Quads, decoder, encoding };
+        let step = Step { first_unit, units, order: spec.order(units), decoder, encoding };
         let stored = Vec::from_iter(weights.iter().map(|&rows| step.load_weights(rows)));
         let loaded = activations.iter().map(|&row| step.load_activations(row, spec.input));
         let arithmetic = if shape.method == Method::Mma { with_mma } else { with_fma };

@@ -179,7 +179,8 @@ impl Stage {
     pub(super) fn activations(&self, stage: Word, nth: u32) -> Word {
         let (byte, width) = (32 * nth, SharedOperand::ROW_BYTES);
         let offset = byte / width * self.0.shape.rows * width + byte % width;
-        let start = SharedOperand::units(shared_base()) + stage * (self.bytes() / SharedOperand::UNIT);
+        let start =
+            SharedOperand::units(shared_base()) + stage * (self.bytes() / SharedOperand::UNIT);
         start + offset / SharedOperand::UNIT
     }
 }

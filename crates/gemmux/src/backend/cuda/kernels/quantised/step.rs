@@ -21,6 +21,9 @@ pub(super) enum Order {
     /// It takes quad `member` as it is stored, and loads the activations that match. Lossless
     /// weights have no groups, so there it takes the eight neighbours that share words.
     Quads,
+    /// In each two units, it takes eight neighbours from both halves of unit `member / 2`, as four
+    /// halves of its own. So it loads wider activations, and decodes half as many short groups' scales.
+    Octets,
     /// It takes the pairs from `2 * member` and `2 * member + 8`, as the tensor cores number them.
     /// Those are halves of quad `member / 2`, and of the second quad after it.
     Fragments,
@@ -55,10 +58,31 @@ pub(super) struct Stored {
     super_group: Level,
 }
 
-/// The halves in a span, which is the longest run that lies within one group in every step.
-pub(super) fn span_halves(encoding: Encoding, units: u32) -> u32 {
-    // `WHOLE_ROW` is 0, and so a multiple of everything.
-    1 << ((u32::from(encoding.group) / HALF) | (2 * units)).trailing_zeros()
+impl Order {
+    /// The halves in a span, which is the longest run in which each lane stays within one group, in
+    /// every step.
+    pub fn span_halves(self, encoding: Encoding, units: u32) -> u32 {
+        // `WHOLE_ROW` is 0, and so a multiple of everything.
+        let halves = 1 << ((u32::from(encoding.group) / HALF) | (2 * units)).trailing_zeros();
+        if self == Self::Octets && halves <= 2 { 2 * halves } else { halves }
+    }
+
+    /// For a half of a step, the unit of the lane's loads and the half of that unit.
+    fn place(self, half: usize) -> (usize, usize) {
+        match self {
+            Self::Quads | Self::Fragments => (half / 2, half % 2),
+            Self::Octets => (half / 4 * 2 + half % 2, half / 2 % 2),
+        }
+    }
+
+    /// The unit of the step that the lane's nth loads come from, and its first quad there.
+    fn source(self, nth: u32, lane: Word) -> (Word, Word) {
+        match self {
+            Self::Quads => (nth.into(), lane % 4),
+            Self::Fragments => (nth.into(), lane % 4 / 2),
+            Self::Octets => (lane % 4 / 2 + nth / 2 * 2, lane % 2 * 2 + nth % 2),
+        }
+    }
 }
 
 fn member() -> Word {
@@ -68,29 +92,39 @@ fn member() -> Word {
 impl Step {
     /// The halves of each span.
     pub fn spans(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let len = span_halves(self.encoding, self.units) as usize;
+        let len = self.order.span_halves(self.encoding, self.units) as usize;
         (0..2 * self.units as usize).step_by(len).map(move |first| first..first + len)
     }
 
     pub fn load_weights(&self, rows: Rows) -> Stored {
-        let (position, group_len) = (self.first_unit * UNIT as u32, self.encoding.group.into());
-        let group = |(index, span): (u32, Range<usize>)| match span.len() as u32 * HALF == group_len
-        {
-            true => rows.group((position / group_len, index)),
-            false => rows.group_at(position + span.start as u32 * HALF),
+        let (position, group_len) = (self.first_unit * UNIT as u32, u32::from(self.encoding.group));
+        let group = |span: Range<usize>| {
+            let (unit, half) = self.order.place(span.start);
+            let within = unit as u32 * UNIT as u32 + half as u32 * HALF;
+            // With octets, half of the lanes are one unit further on.
+            let is_apart =
+                self.order == Order::Octets && !group_len.is_multiple_of(2 * UNIT as u32);
+            let own = |len| lane_constant(|lane| lane % 4 / 2 * len * u32::from(is_apart));
+            match group_len.is_power_of_two() && group_len <= self.units * UNIT as u32 {
+                true => rows.group((
+                    position / group_len + own(UNIT as u32 / group_len),
+                    within / group_len,
+                )),
+                false => rows.group_at(position + within + own(UNIT as u32)),
+            }
         };
         Stored {
             rows,
             units: (0..self.units).map(|unit| self.load_unit(&rows, unit)).collect(),
-            groups: (0..).zip(self.spans()).map(group).collect(),
+            groups: self.spans().map(group).collect(),
             super_group: rows.super_group_at(position),
         }
     }
 
     fn load_unit(&self, rows: &Rows, unit: u32) -> Vec<Vec<Word>> {
         let (codes, bits) = (self.encoding.codes, self.encoding.codes.bits() as u32);
-        let index = |further| (self.first_unit * bits, unit * bits + further);
         if codes == Codes::Bf16In12 {
+            let index = |word| (self.first_unit * bits, unit * bits + word);
             let words = [0, 1, 2].map(|word| rows.lane_words(index(word), |lane| lane % 4 * 3));
             return words
                 .into_iter()
@@ -98,22 +132,25 @@ impl Step {
                 .collect();
         }
         let of_plane = |plane: Plane| {
-            let own = move |lane| self.first_quad(lane) % plane.bits as u32;
-            let words = self.further_words(plane).iter();
-            words.map(move |word| rows.lane_words(index(plane.first as u32 + word), own))
+            // The first unit of each two is a constant, so that both share the lanes' offsets.
+            let (first, nth) =
+                if self.order == Order::Octets { (unit & !1, unit % 2) } else { (unit, 0) };
+            let own = move |lane| {
+                let (further, quad) = self.order.source(nth, lane);
+                further * bits + quad % plane.bits as u32
+            };
+            let index =
+                move |word| (self.first_unit * bits, first * bits + plane.first as u32 + word);
+            self.further_words(plane).iter().map(move |word| rows.lane_words(index(word), own))
         };
         planes(codes).flat_map(of_plane).collect()
-    }
-
-    fn first_quad(&self, lane: Word) -> Word {
-        if self.order == Order::Quads { lane % 4 } else { lane % 4 / 2 }
     }
 
     /// The words of a plane that the lane loads, counted from that of its first quad. Below 8 bits,
     /// a word has a quad of the second half 4 bits above each of the first.
     fn further_words(&self, plane: Plane) -> &'static [u32] {
         match (self.order, plane.bits) {
-            (Order::Quads, 8) => &[0, 4],
+            (Order::Quads | Order::Octets, 8) => &[0, 4],
             (Order::Fragments, 8) => &[0, 2, 4, 6],
             (Order::Fragments, 4) => &[0, 2],
             _ => &[0],
@@ -121,14 +158,15 @@ impl Step {
     }
 
     /// One word that has the lane's bits of a plane in its four bytes, from the `loaded` words.
-    fn own_bits(&self, plane: Plane, loaded: &[Word], half: usize) -> Word {
+    fn own_bits(&self, plane: Plane, loaded: &[Word], (unit, half): (usize, usize)) -> Word {
+        let first_quad = |lane| self.order.source(unit as u32, lane).1;
         let (first, second) = match plane.bits as u32 {
             8 => (loaded[half * loaded.len() / 2], loaded.get(2 * half + 1).copied()),
             4 => (loaded[0], loaded.get(1).copied()),
-            bits => (loaded[0] >> lane_constant(|lane| self.first_quad(lane) / bits * bits), None),
+            bits => (loaded[0] >> lane_constant(|lane| first_quad(lane) / bits * bits), None),
         };
         match self.order {
-            Order::Quads => first,
+            Order::Quads | Order::Octets => first,
             Order::Fragments => {
                 let same_half_of_both = lane_constant(|lane| lane % 2 * 0x2222 + 0x5410);
                 pick_bytes(first, second.unwrap_or_else(|| first >> 2), same_half_of_both)
@@ -138,22 +176,25 @@ impl Step {
 
     /// The four activations that meet the lane's weights in each half, from the start of their row.
     pub fn load_activations(&self, row: Long, dtype: Float) -> Vec<Vec<Word>> {
-        let (size, run) = (dtype.size() as u32, self.run());
-        let first = row.element(self.first_unit * UNIT as u32 + member() * run, size);
-        let runs = (0..self.units * UNIT as u32).step_by(4 * run as usize);
+        // These are the lane's place in each run, the neighbours that it takes, and where a run starts.
+        let (own, run, starts): (fn(Word) -> Word, _, fn(u32) -> u32) = match self.order {
+            Order::Octets => {
+                (|member| member / 2 * 32 + member % 2 * 8, 8, |nth| nth / 2 * 64 + nth % 2 * 16)
+            }
+            _ if self.encoding.codes == Codes::Bf16In12 => (|member| member * 8, 8, |nth| nth * 32),
+            Order::Quads | Order::Fragments => (|member| member * 4, 4, |nth| nth * 16),
+        };
+        let (size, own) = (dtype.size() as u32, lane_constant(|lane| own(lane % 4)));
+        let first = row.element(self.first_unit * UNIT as u32 + own, size);
+        let runs = (0..self.units * UNIT as u32 / 4 / run).map(starts);
         let words = runs.flat_map(|offset| load_words(first.element(offset, size), run * size));
         Vec::from_iter(words).chunks(size as usize).map(<[_]>::to_vec).collect()
     }
 
-    /// The neighbours in a row that one lane takes.
-    fn run(&self) -> u32 {
-        if self.encoding.codes == Codes::Bf16In12 { 8 } else { 4 }
-    }
-
     /// The lane's weights in one half, for its first or second row.
     pub fn quad(&self, stored: &Stored, half: usize, row: usize) -> Quad {
-        let words = Vec::from_iter(stored.units[half / 2].iter().map(|both| both[row]));
-        let (codes, half) = (self.encoding.codes, half % 2);
+        let (codes, (unit, half)) = (self.encoding.codes, self.order.place(half));
+        let words = Vec::from_iter(stored.units[unit].iter().map(|both| both[row]));
         match (codes, &stored.groups[0].scales) {
             (Codes::Bf16In12, Some((_, bases))) => {
                 let base = pick_bytes(bases[0], 0, [0x1010, 0x3232][row]);
@@ -164,7 +205,7 @@ impl Step {
                 let mut loaded = words.into_iter();
                 let own = planes(codes).map(|plane| {
                     let words = loaded.by_ref().take(self.further_words(plane).len());
-                    self.own_bits(plane, &Vec::from_iter(words), half)
+                    self.own_bits(plane, &Vec::from_iter(words), (unit, half))
                 });
                 let shift = if codes.bits() == 8 { 0 } else { 4 * half as u32 };
                 Quad::Codes(self.decoder.quad(&Vec::from_iter(own), shift))
@@ -175,9 +216,7 @@ impl Step {
     /// The quad's values in f32, as the reference decoder gives them.
     pub fn values(&self, quad: Quad, scale: &Scale) -> Vec<Real> {
         match quad {
-            Quad::Codes(codes) => {
-                self.decoder.numbers(codes).into_iter().map(|it| scale.value(it)).collect()
-            }
+            Quad::Codes(codes) => self.decoder.values(codes, scale, self.encoding.factor),
             Quad::Values(pairs) => unpack(Float::Bf16, &pairs, 4),
         }
     }

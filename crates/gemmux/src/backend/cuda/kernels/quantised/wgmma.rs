@@ -10,9 +10,10 @@ use gemmux_quantised::TILE_ROWS;
 use super::codes::Decoder;
 use super::reduce::{Pieces, reduce};
 use super::rows::Rows;
-use super::step::{Order, Step, Stored};
+use super::stage::TmaLoad;
+use super::step::{Step, Stored};
 use super::{Shape, Spec, Stage, coded, unit_range};
-use crate::backend::cuda::kernels::wgmma::Pipeline;
+use crate::backend::cuda::kernels::wgmma::{Pipeline, PipelineState};
 use crate::backend::cuda::kernels::{Epilogue, Fragment, Tile};
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
@@ -43,7 +44,7 @@ fn even_registers(shape: &Shape) -> u32 {
 /// the consumers too few.
 fn registers(spec: &Spec) -> Option<(u32, u32)> {
     let is_tight = needed_registers(spec) > even_registers(&spec.shape);
-    (is_tight && (spec.shape.warps, spec.shape.blocks_per_sm) == (8, 1)).then_some((40, 232))
+    (is_tight && (spec.shape.warps, spec.shape.blocks_per_sm) == (8, 1)).then_some((24, 240))
 }
 
 impl Spec {
@@ -82,7 +83,7 @@ pub(super) fn generate(spec: &Spec) {
         |body: &dyn Fn()| when(kernel.warp.equals(shape.warps), || when(elect_one(), body));
     kernel.pipeline.initialize();
     sync_block();
-    in_producer(&|| kernel.prefetch());
+    in_producer(&|| kernel.load_first_weights());
     wait_for_earlier_kernels();
     let_next_kernel_start();
 
@@ -116,38 +117,46 @@ impl Kernel<'_> {
         }
     }
 
-    /// Brings the first weights into L2. That cache is coherent, so this need not wait for the
-    /// kernel before this one.
-    fn prefetch(&self) {
-        (0..self.stage.tensor_maps()).for_each(|map| TensorMap::argument(map).prefetch());
-        let shape = &self.spec.shape;
-        let tile = Tile::locate(block() / shape.cluster);
+    /// The block's first item, and the units of it that fit the empty pipeline.
+    fn first_stages(&self) -> (Tile, Word, Word) {
+        let tile = Tile::locate(block() / self.spec.shape.cluster);
         let (start, end) = self.unit_range(&tile);
-        for_each(start, end.min(start + shape.steps_ahead * shape.units), shape.units, |unit| {
-            for load in self.stage.weight_loads(&tile, unit) {
-                TensorMap::argument(load.map).prefetch_box(load.corner);
-            }
+        (tile, start, end.min(start + self.stage.count() * self.spec.shape.units))
+    }
+
+    fn load(&self, loads: Vec<TmaLoad>, stage: Word) {
+        let (target, full) = (self.stage.address(stage), self.pipeline.full(stage));
+        for TmaLoad { map, corner, offset } in loads {
+            TensorMap::argument(map).load(target + offset, corner, full, None);
+        }
+    }
+
+    /// Waits for a stage to be empty, and starts to load its weights.
+    fn load_weights(&self, state: PipelineState, tile: &Tile, unit: Word) {
+        self.pipeline.acquire(state, self.stage.loaded_bytes());
+        self.load(self.stage.weight_loads(tile, unit), state.stage);
+    }
+
+    /// No kernel ever writes quantised weights, so this need not wait for the one before.
+    fn load_first_weights(&self) {
+        (0..self.stage.tensor_maps()).for_each(|map| TensorMap::argument(map).prefetch());
+        let ((tile, start, end), state) = (self.first_stages(), self.pipeline.start());
+        for_each(start, end, self.spec.shape.units, |unit| {
+            self.load_weights(state, &tile, unit);
+            self.pipeline.advance(state);
         });
     }
 
     fn produce(&self) {
-        let (Self { stage, pipeline, .. }, state) = (self, self.pipeline.start());
+        let (state, loaded_end) = (self.pipeline.start(), self.first_stages().2.variable());
         self.for_each_item(|tile| {
             let (start, end) = self.unit_range(&tile);
             for_each(start, end, self.spec.shape.units, |unit| {
-                let full = pipeline.acquire(state, stage.loaded_bytes());
-                let target = stage.address(state.stage);
-                let loads = [stage.weight_loads(&tile, unit), stage.activation_loads(&tile, unit)];
-                for load in loads.into_iter().flatten() {
-                    TensorMap::argument(load.map).load(
-                        target + load.offset,
-                        load.corner,
-                        full,
-                        None,
-                    );
-                }
-                pipeline.advance(state);
+                when(!unit.below(loaded_end), || self.load_weights(state, &tile, unit));
+                self.load(self.stage.activation_loads(&tile, unit), state.stage);
+                self.pipeline.advance(state);
             });
+            loaded_end.set(0);
         });
     }
 
@@ -162,7 +171,7 @@ impl Kernel<'_> {
         let (encoding, units) = (spec.encoding, spec.shape.units);
         let decoder = Decoder::new(encoding.codes);
         let step =
-            Step { first_unit: Word::ZERO, units, order: Order::Fragments, decoder, encoding };
+            Step { first_unit: Word::ZERO, units, order: spec.order(units), decoder, encoding };
         self.for_each_item(|tile| {
             let zeros = |_| (0..spec.shape.rows / 2).map(|_| Real::constant(Float::F32, 0.0));
             let sums = Vec::from_iter(self.tiles().into_iter().map(zeros).map(Vec::from_iter));

@@ -14,7 +14,7 @@ mod spec;
 mod store;
 
 pub(crate) use consumer::{Consumer, K_BLOCKS};
-pub(crate) use pipeline::Pipeline;
+pub(crate) use pipeline::{Pipeline, PipelineState};
 pub(crate) use producer::batch_position;
 pub(crate) use spec::{Method, Shape, Spec, Store, cooperative, pingpong};
 pub(crate) use store::store_tile;

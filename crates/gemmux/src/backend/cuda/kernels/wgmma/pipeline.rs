@@ -36,7 +36,7 @@ impl Pipeline {
         Self { stages, cluster_size: 1, readers, barriers: shared_base() + barriers_offset }
     }
 
-    fn full(&self, stage: Word) -> Barrier {
+    pub fn full(&self, stage: Word) -> Barrier {
         Barrier(self.barriers + stage * Barrier::BYTES)
     }
 
