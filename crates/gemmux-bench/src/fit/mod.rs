@@ -44,6 +44,9 @@ pub enum Step {
         #[arg(long, value_name = "PERCENT", default_value_t = 25)]
         #[arg(value_parser = clap::value_parser!(u8).range(..100))]
         hold_out: u8,
+        /// Fit only the constants whose names start with this
+        #[arg(long, value_name = "PREFIX", default_value = "")]
+        only: String,
     },
 }
 
@@ -52,7 +55,7 @@ pub fn run(step: Step) -> Result<bool> {
     match step {
         Step::Measure { platform, csv, settings } => measure(platform, &csv, *settings),
         Step::Weights(options) => weights::measure(&options),
-        Step::Solve { file, hold_out } => solve(&file, hold_out).map(|()| true),
+        Step::Solve { file, hold_out, only } => solve(&file, hold_out, &only).map(|()| true),
     }
 }
 
@@ -92,13 +95,18 @@ fn measure(platform: Platform, path: &Path, mut settings: Settings) -> Result<bo
     Ok(report.rows.iter().all(|row| row.failures.is_empty()))
 }
 
-fn solve(path: &Path, held_out_percent: u8) -> Result<()> {
+fn solve(path: &Path, held_out_percent: u8, prefix: &str) -> Result<()> {
     let samples = Samples::load(path).with_context(|| path.display().to_string())?;
     let model = CostModel::new(&samples.open_device()?)?;
-    let (names, old): (Vec<_>, Vec<_>) = model.constants().into_iter().unzip();
-    ensure!(!old.is_empty(), "this device's cost model has no constants to fit");
+    let constants = model.constants();
+    let (names, old): (Vec<&str>, Vec<f64>) =
+        constants.iter().copied().filter(|it| it.0.starts_with(prefix)).unzip();
+    ensure!(!old.is_empty(), "this device's cost model has no such constants to fit");
     let predict = |product: &Product, values: &[f64]| {
-        Ok(model.predict_quantised(&product.workload, product.quantised, values)?)
+        let value =
+            |&(name, old)| names.iter().position(|&it| it == name).map_or(old, |at| values[at]);
+        let values = Vec::from_iter(constants.iter().map(value));
+        Ok(model.predict_quantised(&product.workload, product.quantised, &values)?)
     };
 
     let mut products = samples.products()?;

@@ -54,7 +54,8 @@ fn case_of(problem: &Problem, alpha: f64) -> Case {
         bias.holding(Values::Integers(2))
     });
     let beta = if epilogue.reads_c { 0.5 } else { 0.0 };
-    case.options = Options { alpha, beta, activation: epilogue.activation, precision, ..Options::PLAIN };
+    case.options =
+        Options { alpha, beta, activation: epilogue.activation, precision, ..Options::PLAIN };
     let made_up = |stored: Quantisation, rows| {
         let example = (stored.format, stored.layout.encoding, stored.layout.is_permuted);
         OperandSpec::quantised(example, &[rows, problem.k()])

@@ -100,55 +100,42 @@ const FMA_16_BIT: &[pipelined::Shape] = &[FMA_F64[0], tile([128, 128], 8, [4, 2]
 /// The rows, tiles, warps, units, steps ahead and blocks for each multiprocessor of the kernels whose
 /// warps share out k. See [`quantised::Shape`].
 const QUANTISED_MMA: &[[u32; 6]] = &[
-    [8, 1, 8, 4, 2, 3],
     [8, 1, 8, 4, 1, 3],
     [8, 1, 16, 4, 2, 2],
     [8, 2, 4, 4, 2, 4],
-    [8, 2, 8, 4, 2, 2],
     [8, 2, 8, 4, 0, 2],
-    [8, 2, 16, 4, 2, 1],
-    [8, 2, 16, 4, 1, 1],
-    [8, 3, 16, 2, 2, 1],
     [16, 1, 8, 4, 2, 3],
     [16, 2, 4, 4, 2, 4],
-    [16, 2, 8, 4, 2, 2],
     [16, 2, 8, 4, 0, 2],
-    [16, 2, 16, 2, 4, 1],
-    [16, 2, 16, 4, 2, 1],
     [16, 2, 16, 4, 0, 1],
-    [16, 3, 16, 2, 2, 1],
+    [16, 2, 16, 4, 1, 1],
     [16, 4, 4, 2, 2, 3],
     [32, 2, 12, 2, 4, 1],
     [32, 4, 4, 1, 4, 2],
     [64, 2, 8, 1, 4, 1],
-    [64, 2, 8, 2, 2, 1],
     [64, 4, 4, 1, 4, 2],
 ];
 
-const QUANTISED_FMA: &[[u32; 6]] =
-    &[[1, 1, 8, 4, 2, 3], [2, 2, 8, 2, 2, 2], [4, 2, 8, 1, 4, 2], [8, 2, 8, 1, 4, 1]];
+const QUANTISED_FMA: &[[u32; 6]] = &[
+    [1, 1, 8, 4, 1, 3],
+    [1, 1, 16, 4, 2, 2],
+    [2, 2, 8, 2, 2, 2],
+    [4, 2, 8, 1, 4, 2],
+    [8, 2, 8, 1, 4, 1],
+];
 
-/// The same for `wgmma`, with the blocks of a cluster in the place of the units.
+/// The same for `wgmma`, with the blocks of a cluster in the place of the units. Clusters of more than
+/// two blocks were measured to spread unevenly over the multiprocessors.
 const QUANTISED_WGMMA: &[[u32; 6]] = &[
     [16, 4, 4, 1, 0, 4],
-    [16, 4, 4, 2, 0, 4],
     [16, 4, 4, 2, 0, 2],
-    [16, 4, 4, 4, 0, 4],
-    [16, 8, 8, 1, 0, 2],
-    [16, 8, 8, 2, 0, 2],
-    [16, 8, 8, 2, 0, 1],
-    [16, 8, 8, 4, 0, 2],
-    [32, 4, 4, 2, 0, 3],
+    [32, 4, 4, 2, 0, 2],
     [32, 8, 8, 1, 0, 2],
     [32, 8, 8, 2, 0, 2],
     [64, 4, 4, 1, 0, 2],
     [64, 4, 4, 2, 0, 2],
-    [64, 4, 4, 2, 0, 3],
     [64, 8, 8, 1, 0, 2],
     [64, 8, 8, 2, 0, 2],
-    [64, 8, 8, 4, 0, 2],
-    [64, 8, 8, 1, 0, 1],
-    [64, 8, 8, 2, 0, 1],
     [64, 16, 8, 1, 0, 1],
     [128, 8, 8, 1, 0, 1],
     [128, 8, 8, 2, 0, 1],
@@ -277,18 +264,18 @@ impl fmt::Display for Family {
                 };
                 write!(f, "{kind}-{rows}x{cols}x{tile_k}")
             }
-            Self::Quantised(shape @ quantised::Shape { rows, warps, steps_ahead, .. }) => {
+            Self::Quantised(shape @ quantised::Shape { rows, warps, steps_ahead, cluster, .. }) => {
                 let unit = match shape.method {
                     quantised::Method::Fma => "fma",
                     quantised::Method::Mma => "mma",
                     quantised::Method::Wgmma => "wgmma",
                 };
-                let (cols, tile_k) = (shape.cols(), shape.tile_k());
-                write!(
-                    f,
-                    "quantised-{unit}-{rows}x{cols}x{tile_k}-warps{warps}-ahead{steps_ahead}-b{}",
-                    shape.blocks_per_sm
-                )
+                write!(f, "quantised-{unit}-{rows}x{}", shape.cols())?;
+                match (shape.method, cluster) {
+                    (quantised::Method::Wgmma, 1) => Ok(()),
+                    (quantised::Method::Wgmma, _) => write!(f, "-cluster{cluster}"),
+                    _ => write!(f, "-warps{warps}-ahead{steps_ahead}"),
+                }
             }
             Self::Direct(direct::Shape { rows, cols, team, interleaved, .. }) => {
                 match (team, interleaved) {

@@ -20,7 +20,7 @@ struct Storing {
     partial: f64,
 }
 
-fn norm<const N: usize>(exponent: f64, values: [f64; N]) -> f64 {
+pub(super) fn norm<const N: usize>(exponent: f64, values: [f64; N]) -> f64 {
     values.into_iter().map(|value| value.powf(exponent)).sum::<f64>().powf(exponent.recip())
 }
 
@@ -42,7 +42,9 @@ impl Estimate<'_> {
             Spec::Direct(spec) => self.direct(spec),
             Spec::Split(_) => emulation::split_cycles(self),
             Spec::Quantised(spec) => self.quantised(spec),
-            Spec::Untile(_) => c.repack_start + self.moving(Slot::C, c.untile_copies),
+            Spec::Untile(_) => {
+                c.quantised_untile_start + self.moving(Slot::C, c.quantised_untile_traffic)
+            }
             Spec::Repack(_) | Spec::Convert(_) | Spec::Gather(_) | Spec::Dequantise(_) => {
                 let moving =
                     self.jobs().map(|job| job.moving(Slot::A, 1.0) + job.moving(Slot::C, 1.0));

@@ -2,6 +2,7 @@
 
 use gemmux_quantised::{Codes, TILE_ROWS, UNIT};
 
+use super::cost::norm;
 use super::{Constants, CudaCatalogue, Estimate};
 use crate::backend::cuda::kernels::Slot;
 use crate::backend::cuda::kernels::quantised::{self, MMA_ROWS, Method, Scaling, Stage};
@@ -52,31 +53,13 @@ pub(super) fn is_readable(problem: &Problem) -> bool {
     })
 }
 
-/// The instructions that a lane takes to decode one weight, without its group's own.
-fn decoding_instructions(spec: &quantised::Spec) -> f64 {
-    let codes = spec.encoding.codes;
-    let extracting = match codes {
-        Codes::Bf16In12 => return 3.5,
-        Codes::Integer { bits, .. } => 0.5 * f64::from(bits.count_ones()),
-        Codes::Table(_) => 1.6,
-        Codes::E4M3 | Codes::E5M2 => 1.0,
-    };
-    extracting
-        + match spec.scaling() {
-            _ if spec.shape.method == Method::Fma => 3.0,
-            Scaling::None | Scaling::Sums | Scaling::Mantissas => 1.0,
-            Scaling::Pairs => 1.5,
-            Scaling::TwoParts => 2.0,
-            Scaling::Singles => 3.5,
-        }
-}
-
-/// The work of a kernel's warps.
+/// The work of one block.
 struct Work {
-    /// One warp's instructions in a step.
-    instructions: f64,
-    /// A multiprocessor's cycles for one step of the block's tiles, and for finishing a block.
-    step: f64,
+    /// The cycles of one step: on a multiprocessor that has enough warps, and for one warp alone.
+    throughput: f64,
+    latency: f64,
+    /// The cycles before the first step, and a multiprocessor's for finishing the block.
+    start: f64,
     finish: f64,
 }
 
@@ -86,30 +69,49 @@ impl Estimate<'_> {
         let ([_, n, k], layout) = (launch.sizes, launch.weights.expect("the launch has weights"));
         let tile_bytes = layout.sections().end as f64;
         let unit_bytes = tile_bytes / layout.units() as f64;
-        let (Work { instructions, step, finish }, waiting) = match (shape.method, shape.steps_ahead)
-        {
-            (Method::Wgmma, _) => (self.wgmma_work(spec, unit_bytes), c.quantised_wgmma_latency),
-            (_, 0) => (self.sliced_work(spec, unit_bytes), c.quantised_memory_latency),
-            (_, 1..) => (self.sliced_work(spec, unit_bytes), c.quantised_l2_latency),
+        let work = match shape.method {
+            Method::Wgmma => self.wgmma_work(spec, unit_bytes),
+            Method::Mma | Method::Fma => self.sliced_work(spec, unit_bytes),
         };
         let steps = launch.parts.len.min(k).div_ceil(spec.units() as usize * UNIT);
+        let [of_block, of_warp] =
+            [shape.cluster, shape.slices()].map(|it| steps.div_ceil(it as usize) as f64);
         let all_blocks = launch.raster.items as usize * shape.cluster as usize;
         let blocks = waves(all_blocks, self.gpu.multiprocessors);
-        let work = blocks as f64 * (steps.div_ceil(shape.cluster as usize) as f64 * step + finish);
-        let own_steps = steps.div_ceil(shape.slices() as usize) as f64;
+        // Blocks that start beside the previous kernel's take any free slot, and so spread unevenly.
+        let has_spare_slot = blocks < shape.blocks_per_sm as usize;
+        let crowding = f64::from(has_spare_slot) * c.quantised_crowding;
+        let throughput = (blocks as f64 + crowding) * (of_block * work.throughput + work.finish);
         let latency = waves(blocks, shape.blocks_per_sm as usize) as f64
-            * (c.quantised_wave_latency + own_steps * (waiting + instructions));
+            * (c.quantised_wave_latency + of_warp * work.latency);
         let copies = launch.parts.count as f64 + f64::from(spec.epilogue.reads_c);
         let memory = self.moving_bytes(n.div_ceil(TILE_ROWS) as f64 * tile_bytes)
+            * c.quantised_memory_traffic
             + self.moving(Slot::A, 1.0)
             + self.moving(Slot::C, copies);
-        c.quantised_start + self.overlapped([work, latency, memory])
+        let splitting = f64::from(launch.parts.count > 1) * c.quantised_split_k;
+        work.start + splitting + norm(c.quantised_overlap, [throughput, latency, memory])
     }
 
     /// A warp's instructions to decode one step of one tile. A lane has 16 weights of each unit.
     fn decoding(&self, spec: &quantised::Spec) -> f64 {
-        16.0 * f64::from(spec.units()) * decoding_instructions(spec)
-            + f64::from(spec.spans()) * self.constants.quantised_group
+        let (c, codes) = (self.constants, spec.encoding.codes);
+        let extracting = match codes {
+            Codes::Bf16In12 => c.quantised_lossless,
+            Codes::Integer { bits, .. } => c.quantised_plane * f64::from(bits.count_ones()),
+            Codes::Table(_) => 3.2 * c.quantised_plane,
+            Codes::E4M3 | Codes::E5M2 => c.quantised_plane,
+        };
+        let scaling = match spec.scaling() {
+            Scaling::None => 0.0,
+            _ if spec.shape.method == Method::Fma => c.quantised_to_f32,
+            Scaling::Sums | Scaling::Mantissas => c.quantised_to_pairs,
+            Scaling::Pairs => c.quantised_to_pairs + c.quantised_pair_product,
+            Scaling::TwoParts => c.quantised_to_pairs + 2.0 * c.quantised_pair_product,
+            Scaling::Singles => c.quantised_to_f32 + c.quantised_rounding,
+        };
+        16.0 * f64::from(spec.units()) * (extracting + scaling)
+            + f64::from(spec.spans()) * c.quantised_group
     }
 
     fn sliced_work(&self, spec: &quantised::Spec, unit_bytes: f64) -> Work {
@@ -121,22 +123,36 @@ impl Estimate<'_> {
             Some(rate) if shape.method == Method::Mma => {
                 let scaling = if spec.scaling().is_of_sums() { 4.0 * spans } else { 0.0 };
                 let products = tiles * units * rows * (TILE_ROWS * UNIT) as f64;
-                (loaded_rows * (2.0 * units + scaling), products / (rate * c.mma_efficiency))
+                let instructions = c.quantised_mma * units + scaling;
+                (loaded_rows * instructions, products / (rate * c.mma_efficiency))
             }
-            _ => (16.0 * units * rows, 0.0),
+            _ => (16.0 * units * rows * c.quantised_fma, 0.0),
         };
-        let instructions = tiles * (self.decoding(spec) + multiplying) + 2.0 * units * loaded_rows;
+        let instructions = tiles * (self.decoding(spec) + multiplying)
+            + units * loaded_rows * c.quantised_load
+            + c.quantised_step;
         let used_rows = rows.min(self.launch.sizes[0] as f64);
-        let cache_lines = units * (2.0 * used_rows + tiles * (unit_bytes / 128.0).ceil());
+        let cache_lines = units * (used_rows + tiles * (unit_bytes / 128.0).ceil());
         let from_l2 = units * (tiles * unit_bytes + used_rows * (UNIT * spec.input.size()) as f64);
-        let step = self.overlapped([
+        let throughput = self.overlapped([
             instructions * c.quantised_instruction * 128.0 / self.gpu.fma_rate(spec.input),
             on_tensor_cores,
             cache_lines * c.quantised_cache_line,
             from_l2 / c.quantised_l2_bytes_per_cycle,
         ]);
+        let waiting = match shape.steps_ahead {
+            0 => c.quantised_memory_latency,
+            _ => {
+                c.quantised_l2_latency + tiles * units * unit_bytes * c.quantised_prefetch_per_byte
+            }
+        };
         let pieces = f64::from(shape.warps * shape.tiles * shape.rows.div_ceil(MMA_ROWS));
-        Work { instructions, step, finish: pieces * c.quantised_piece }
+        Work {
+            throughput,
+            latency: waiting + instructions * c.quantised_instruction_latency,
+            start: c.quantised_start,
+            finish: pieces * c.quantised_piece,
+        }
     }
 
     fn wgmma_work(&self, spec: &quantised::Spec, unit_bytes: f64) -> Work {
@@ -145,17 +161,31 @@ impl Estimate<'_> {
             [shape.tiles, shape.warps, shape.rows, shape.cols(), spec.units(), stage.row_bytes()]
                 .map(f64::from);
         let is_decoded = matches!(spec.types(), WgmmaTypes::Halves(_));
-        let of_tile = if is_decoded { self.decoding(spec) } else { 8.0 * units };
-        let instructions = tiles / warps * of_tile + c.quantised_wgmma_stage;
-        let used_rows = rows.min(self.launch.sizes[0] as f64);
-        let from_l2 = units * tiles * unit_bytes + used_rows * row_bytes;
-        let multiplying = rows * cols * row_bytes / 128.0 / c.wgmma_elements_per_cycle;
-        let step = self.overlapped([
-            warps * instructions * c.quantised_instruction,
-            multiplying / c.quantised_wgmma_efficiency,
-            from_l2 / c.wgmma_l2_bytes_per_cycle,
-        ]);
-        Work { instructions, step, finish: rows * cols * c.quantised_wgmma_store }
+        let decoding = if is_decoded { self.decoding(spec) } else { 12.0 * units };
+        // Each sum takes one addition, or else six instructions that apply two scales.
+        let promoting = f64::from(spec.promotes()) + 5.0 * f64::from(spec.has_grouped_scales());
+        let instructions = tiles / warps * (decoding + promoting * rows * c.quantised_promotion)
+            + c.quantised_wgmma_stage;
+        let from_l2 =
+            units * tiles * unit_bytes + rows.min(self.launch.sizes[0] as f64) * row_bytes;
+        let multiplying = rows * cols * row_bytes / 128.0 / c.quantised_wgmma_elements_per_cycle;
+        let limits = [
+            warps * instructions * c.quantised_wgmma_instruction,
+            multiplying,
+            from_l2 / c.quantised_wgmma_l2_bytes_per_cycle,
+        ];
+        let (start, reducing) = match shape.cluster {
+            1 => (c.quantised_wgmma_start, 0.0),
+            _ => (c.quantised_cluster_start, c.quantised_cluster_element),
+        };
+        let storing = c.quantised_wgmma_store_per_byte * spec.epilogue.dtype.size() as f64;
+        Work {
+            throughput: norm(c.quantised_wgmma_overlap, limits),
+            latency: c.quantised_wgmma_latency / f64::from(stage.count())
+                + instructions * c.quantised_wgmma_instruction_latency,
+            start,
+            finish: rows * cols * (reducing + storing / f64::from(shape.cluster)),
+        }
     }
 }
 
