@@ -81,7 +81,8 @@ impl Workload {
         let [a, b, c] = self.shapes().map(|shape| Layout::contiguous(&shape));
         let turn = |layout: Layout, turned| if turned { layout.transposed() } else { layout };
         let [m, n, k] = self.sizes;
-        let a = &quantised[0].map_or(Ok(turn(a?, self.transposed[0])), |it| it.strided(&[m, k]))?;
+        let a =
+            &quantised[0].map_or(Ok(turn(a?, self.transposed[0])), |it| it.strided(&[1, m, k]))?;
         let weights = quantised[1].map(|it| it.strided(&[n, k])).transpose()?;
         let b = &weights.map_or(turn(b?, self.transposed[1]), |layout| layout.transposed());
         let (a, b, c) = ((self.dtype, a), (self.dtype, b), (self.dtype.promoted(self.dtype), &c?));

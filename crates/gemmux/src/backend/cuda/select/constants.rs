@@ -93,61 +93,59 @@ cost_constants! {
         direct_l2_bytes_per_cycle: 43.0,
 
         /// The kernels for quantised weights have constants of their own.
-        quantised_start: 2000.0,
-        quantised_overlap: 3.0,
-        /// The factor on the weights' bytes, for the dense kernels' `memory_efficiency`.
-        quantised_memory_traffic: 1.0,
+        quantised_start: 2290.0,
+        quantised_overlap: 3.05,
         /// The extra blocks on the fullest multiprocessor, where all of them have a free slot.
-        quantised_crowding: 0.2,
+        quantised_crowding: 0.126,
         /// What split-K costs beyond its reduction.
-        quantised_split_k: 500.0,
-        quantised_wave_latency: 1200.0,
+        quantised_split_k: 1180.0,
+        quantised_wave_latency: 59.4,
         /// The instructions for each weight: to extract a plane of its code, to decode lossless bf16, and
         /// for each step of the ways to scale it.
-        quantised_plane: 0.5,
-        quantised_lossless: 3.5,
-        quantised_to_pairs: 1.0,
-        quantised_pair_product: 0.5,
-        quantised_to_f32: 3.0,
-        quantised_rounding: 0.5,
+        quantised_plane: 0.658,
+        quantised_lossless: 6.12,
+        quantised_to_pairs: 0.88,
+        quantised_pair_product: 0.477,
+        quantised_to_f32: 2.07,
+        quantised_rounding: 0.618,
         /// The instructions that load and decode the scales of a lane's two rows in one group.
-        quantised_group: 12.0,
+        quantised_group: 6.13,
 
         /// The instructions of the kernels whose warps share out k: to multiply and to load one unit, for
         /// each FMA, and for each step.
-        quantised_mma: 4.0,
-        quantised_load: 2.0,
-        quantised_fma: 1.0,
-        quantised_step: 20.0,
+        quantised_mma: 5.47,
+        quantised_load: 20.0,
+        quantised_fma: 0.314,
+        quantised_step: 22.7,
         /// The time of an instruction among many warps, and in one warp alone.
-        quantised_instruction: 0.33,
-        quantised_instruction_latency: 1.5,
-        quantised_cache_line: 1.0,
-        quantised_l2_bytes_per_cycle: 43.0,
+        quantised_instruction: 0.394,
+        quantised_instruction_latency: 2.33,
+        quantised_cache_line: 0.381,
+        quantised_l2_bytes_per_cycle: 54.8,
         /// The cost of adding one warp's sums for 8 rows and one tile.
-        quantised_piece: 10.0,
+        quantised_piece: 15.7,
         /// The time that a step waits for its loads, with prefetching and without.
-        quantised_l2_latency: 350.0,
-        quantised_prefetch_per_byte: 0.1,
-        quantised_memory_latency: 900.0,
+        quantised_l2_latency: 553.0,
+        quantised_prefetch_per_byte: 0.0108,
+        quantised_memory_latency: 794.0,
 
-        quantised_wgmma_start: 4000.0,
-        quantised_cluster_start: 5000.0,
-        quantised_wgmma_overlap: 2.0,
-        quantised_wgmma_elements_per_cycle: 28.0,
-        quantised_wgmma_l2_bytes_per_cycle: 60.0,
-        quantised_wgmma_instruction: 0.4,
-        quantised_wgmma_instruction_latency: 2.0,
+        quantised_wgmma_start: 2230.0,
+        quantised_cluster_start: 4480.0,
+        quantised_wgmma_overlap: 2.39,
+        quantised_wgmma_elements_per_cycle: 33.1,
+        quantised_wgmma_l2_bytes_per_cycle: 66.3,
+        quantised_wgmma_instruction: 0.507,
+        quantised_wgmma_instruction_latency: 3.21,
         /// The time to refill the whole pipeline.
-        quantised_wgmma_latency: 1500.0,
+        quantised_wgmma_latency: 107.0,
         /// The instructions for each stage, and to promote a tile's sums for each row of activations.
-        quantised_wgmma_stage: 60.0,
-        quantised_promotion: 0.5,
+        quantised_wgmma_stage: 70.8,
+        quantised_promotion: 0.299,
         /// The cost of storing a tile, and of adding up each of its elements in a cluster.
-        quantised_wgmma_store_per_byte: 0.05,
-        quantised_cluster_element: 0.2,
-        quantised_untile_start: 3600.0,
+        quantised_wgmma_store_per_byte: 0.052,
+        quantised_cluster_element: 0.344,
+        quantised_untile_start: 4770.0,
         /// The traffic of copying quantised activations out of their tiles, over the size of the copy.
-        quantised_untile_traffic: 1.5,
+        quantised_untile_traffic: 1.99,
     }
 }

@@ -86,7 +86,6 @@ impl Estimate<'_> {
             * (c.quantised_wave_latency + of_warp * work.latency);
         let copies = launch.parts.count as f64 + f64::from(spec.epilogue.reads_c);
         let memory = self.moving_bytes(n.div_ceil(TILE_ROWS) as f64 * tile_bytes)
-            * c.quantised_memory_traffic
             + self.moving(Slot::A, 1.0)
             + self.moving(Slot::C, copies);
         let splitting = f64::from(launch.parts.count > 1) * c.quantised_split_k;
