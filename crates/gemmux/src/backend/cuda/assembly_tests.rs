@@ -11,7 +11,7 @@ use std::{env, fs};
 use gemmux_quantised::Encoding;
 use rayon::prelude::*;
 
-use super::examples::{LAYOUTS, by_weights, choices_on, names, problem};
+use super::examples::{LAYOUTS, by_weights, choices_on, codes_by_codes, names, problem};
 use super::gpu::Gpu;
 use super::kernels::Source;
 use super::{conversion, dequantisation};
@@ -102,24 +102,30 @@ fn kernels(gpu: &Gpu, variants: usize) -> Vec<(String, Source)> {
 /// One program for each family, and on the H100 for each encoding. The pairs differ between GPUs.
 fn quantised_kernels(gpu: &Gpu) -> Vec<(String, Source)> {
     let names = Vec::from_iter(names(gpu).into_iter().filter(|it| it.starts_with("quantised")));
-    let program = |(turn, example): (usize, _)| {
+    let examples = Encoding::examples();
+    let program = |turn: usize| {
         let name = &names[turn % names.len()];
         let inputs = [Float::F32, Float::F16, Float::Bf16].into_iter().cycle().skip(turn).take(4);
         // `wgmma` needs an even number of units, also where the variant adds 1 to k.
         let k = if turn % 3 == 2 { 510 } else { 512 };
-        let problems = inputs.flat_map(|input| {
-            [4, 8, 64, 200].map(|m| variant(input, Precision::Accurate, [1, m, 4096, k], turn))
+        let problems = Vec::from_iter(inputs.flat_map(|input| {
+            [4, 8, 20, 64, 200].map(|m| variant(input, Precision::Accurate, [1, m, 4096, k], turn))
+        }));
+        // An encoding that the family refuses gives way to the next.
+        let mut choices = examples.iter().cycle().skip(turn).take(3).flat_map(|&example| {
+            problems.iter().flat_map(move |it| choices_on(gpu, &by_weights(it, example)))
         });
-        let mut choices = problems.flat_map(|it| choices_on(gpu, &by_weights(&it, example)));
-        let choice = choices.find(|it| it.name == *name).expect("some problem suits each family");
-        Vec::from_iter(choice.program.sources().map(|source| (name.clone(), source)))
+        choices.find(|it| it.name == *name).expect("some problem suits each family")
     };
-    // `wgmma` refuses lossless weights, so they get the first family.
-    let (mut examples, start) = (Encoding::examples(), gpu.capability as usize);
-    let lossless = examples.pop().expect("they come last");
-    let count = if gpu.capability == 90 { examples.len() } else { names.len() };
-    let others = (start..).zip(examples.into_iter().cycle().skip(start / 2)).take(count);
-    others.chain([(0, lossless)]).flat_map(program).collect()
+    let (start, count) = match gpu.capability {
+        90 => (0, names.len().max(examples.len())),
+        capability => (capability as usize, names.len()),
+    };
+    let of_codes = codes_by_codes().filter_map(|it| choices_on(gpu, &it).into_iter().next());
+    let choices = (start..start + count).map(program).chain(of_codes);
+    choices
+        .flat_map(|it| Vec::from_iter(it.program.sources().map(|source| (it.name.clone(), source))))
+        .collect()
 }
 
 /// The decoding kernel for a quarter of the encodings, which differs from GPU to GPU.

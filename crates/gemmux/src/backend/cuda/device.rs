@@ -236,7 +236,7 @@ impl Backend for CudaDevice {
     }
 
     fn reads(&self, problem: &Problem, role: Role) -> bool {
-        if problem.quantisation(role).is_none() {
+        if !problem.is_quantised() || problem.is_native(role) {
             return problem.is_native(role);
         }
         let Shared { kernels, reads_weights, .. } = &*self.shared;

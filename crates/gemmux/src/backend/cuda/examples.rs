@@ -7,7 +7,7 @@ use super::plan::Program;
 use super::select::CudaCatalogue;
 use crate::backend::fixture::OperandSpec;
 use crate::backend::ranking::{Ranked, Ranking, rank};
-use crate::format::Float;
+use crate::format::{DType, Float};
 use crate::problem::{Alignment, Batch, BatchAxis, Epilogue, Matrix, Precision, Problem};
 
 pub(super) const LAYOUTS: [&str; 4] = ["nn", "nt", "tn", "tt"];
@@ -46,9 +46,28 @@ pub(super) fn by_weights(problem: &Problem, example: (WeightFormat, Encoding, bo
         b: Matrix::new((k, 1), (n, weights.row_stride() as isize)),
         batch: Batch::new(problem.batch.axes().iter().map(|&axis| BatchAxis { b: 0, ..axis })),
         alignment: Alignment { b: Alignment::MAX, ..problem.alignment },
-        quantised: [None, Some(weights)],
+        quantised: [problem.quantised[0], Some(weights)],
         ..problem.clone()
     }
+}
+
+/// Products of two 8-bit operands, in each way that the tensor cores take them.
+pub(super) fn codes_by_codes() -> impl Iterator<Item = Problem> {
+    use WeightFormat::{Fp8, Int8};
+    let ways = [(Some(Int8), Int8), (Some(Fp8), Fp8), (None, Fp8)];
+    let modes =
+        [(Precision::Accurate, 2000, 0), (Precision::Fast, 2000, 128), (Precision::Fast, 40, 0)];
+    ways.into_iter().flat_map(move |(a, b)| {
+        modes.map(|(precision, m, group)| {
+            let example = |format| (format, Encoding { group, ..Encoding::usual(format) }, false);
+            let plain = problem(Float::F32, [1, m, 4096, 1024], "nt");
+            let by_b = Problem { precision, ..by_weights(&plain, example(b)) };
+            match a {
+                Some(a) => by_weights(&by_b.transposed(), example(a)).transposed(),
+                None => Problem { a_format: DType::F8E4M3, ..by_b },
+            }
+        })
+    })
 }
 
 /// A ranked kernel.

@@ -1,6 +1,6 @@
 //! Products with quantised weights. The cases are derived from [`Encoding::examples`].
 
-use gemmux_quantised::{Codes, Encoding, WeightFormat};
+use gemmux_quantised::{Codes, Encoding, UNIT, WeightFormat};
 
 use super::builder::{DENSE, Formats, Shape, Spacings, Variant, any_spacings, single};
 use super::{LARGE, PANELS, QUANTISED, Suite};
@@ -102,6 +102,12 @@ fn add_codes_by_codes(suite: &mut Suite, (format, encoding, _): Example) {
             let mut case = weights(b, DType::F32, variant, single(m, n, k), DENSE);
             (case.a, case.options.precision) = (OperandSpec::quantised(a, &[m, k]), precision);
             suite.add(QUANTISED, case);
+            if format != WeightFormat::Int8 {
+                let shape = single(m, n, k.next_multiple_of(UNIT));
+                let mut plain = weights(b, DType::F8E4M3, Variant::default(), shape, DENSE);
+                plain.options.precision = precision;
+                suite.add(QUANTISED, plain);
+            }
         }
     }
 }

@@ -38,6 +38,8 @@ impl Panel {
             a: a.matrix,
             b: b.matrix.transposed(),
             c: c.matrix,
+            a_format: self.product.formats[0],
+            b_format: self.product.formats[1],
             output: c.dtype,
             epilogue: Epilogue { reads_c, bias, activation },
             precision: self.product.precision,
@@ -81,7 +83,9 @@ mod tests {
     use gemmux_quantised::Encoding;
 
     use super::*;
-    use crate::backend::cuda::examples::{LAYOUTS, by_weights, choices_within, names, problem};
+    use crate::backend::cuda::examples::{
+        LAYOUTS, by_weights, choices_within, codes_by_codes, names, problem,
+    };
     use crate::backend::known_answer::examples::any_problem;
     use crate::format::Float;
 
@@ -97,7 +101,7 @@ mod tests {
             let few_rows = problems.iter().filter(|it| it.m() <= 512 && it.k() > 0);
             let examples = Encoding::examples().into_iter().cycle();
             let quantised = few_rows.zip(examples).map(|(it, example)| by_weights(it, example));
-            problems.extend(Vec::from_iter(quantised));
+            problems.extend(Vec::from_iter(quantised.chain(codes_by_codes())));
             let (mut reached, mut most_panels) = (HashSet::new(), 0);
             for (nth, real) in problems.iter().enumerate() {
                 let workspace_bytes = if nth % 8 == 7 { 32 << 20 } else { 2 << 30 };

@@ -2,7 +2,7 @@
 
 use crate::backend::cuda::kernels::quantised::Coded;
 use crate::backend::cuda::kernels::{Access, BiasKind, EpilogueSpec, Major, MatrixArguments};
-use crate::format::{Float, Quantisation};
+use crate::format::{DType, Float, Quantisation};
 use crate::problem::{Activation, Alignment, BatchAxis, Matrix, Precision, Problem, Triangular};
 
 /// The memory that an array is in.
@@ -39,6 +39,9 @@ pub(crate) struct Product {
     pub operands: [Array; 2],
     /// How each operand is stored, if it is quantised. Its array then only gives its address.
     pub quantised: [Option<Quantisation>; 2],
+    /// The type of each operand's elements. The strides of an 8-bit one count bytes, whatever type its
+    /// array has.
+    pub formats: [DType; 2],
     pub c: Array,
     pub bias: Option<Array>,
     pub batch: [usize; 2],
@@ -194,6 +197,7 @@ impl Product {
                 array(Place::B, input, problem.b.transposed(), alignment.b, |it| it.b),
             ],
             quantised: problem.quantised,
+            formats: [problem.a_format, problem.b_format],
             c: array(Place::C, problem.output, problem.c, alignment.c, |it| it.c),
             bias: epilogue.bias.map(|bias| {
                 array(Place::Bias, bias.dtype, bias.matrix, bias.dtype.size(), |it| it.bias)
@@ -220,9 +224,10 @@ impl Product {
         self.operands[0].dtype
     }
 
-    /// How the tensor cores multiply the operands' codes, if both are quantised and they can.
+    /// How the tensor cores multiply the operands' codes, if both have 8 bits and they can.
     pub fn coded(&self) -> Option<Coded> {
-        Coded::new([self.quantised[0]?.layout, self.quantised[1]?.layout], self.precision)
+        let a = (self.formats[0], self.quantised[0].map(|it| it.layout));
+        Coded::new(a, self.quantised[1]?.layout, self.precision)
     }
 
     pub fn batch_len(&self) -> usize {
@@ -235,6 +240,7 @@ impl Product {
         Self {
             operands: [b, a],
             quantised: [self.quantised[1], self.quantised[0]],
+            formats: [self.formats[1], self.formats[0]],
             c: self.c.transposed(),
             bias: self.bias.map(Array::transposed),
             triangle: self.triangle.map(Triangular::transposed),

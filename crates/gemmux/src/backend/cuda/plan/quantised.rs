@@ -3,7 +3,7 @@
 use gemmux_quantised::{TILE_ROWS, TileLayout, UNIT};
 
 use super::{Array, Builder, Launch, Map, Parts, Product};
-use crate::backend::cuda::kernels::quantised::{self, Method, Stage, gather, untile};
+use crate::backend::cuda::kernels::quantised::{self, Coded, Method, Stage, gather, untile};
 use crate::backend::cuda::kernels::{Major, Slot, Spec};
 use crate::backend::cuda::ptx::{SharedOperand, WgmmaTypes};
 use crate::backend::gpu::waves;
@@ -44,16 +44,17 @@ impl Builder<'_> {
         let with_units =
             |units| Stage(quantised::Spec { shape: quantised::Shape { units, ..shape }, ..spec });
         let stages = [shape.units, shape.units / 2].map(with_units).into_iter();
-        let stage =
-            stages.filter(|it| it.takes(&layout)).min_by_key(|it| it.count() < AMPLE_STAGES)?;
+        let stage = stages
+            .filter(|it| it.takes(&layout) && it.0.has_registers())
+            .min_by_key(|it| it.count() < AMPLE_STAGES)?;
         // Parts are added in f32, which would round sums of integers.
         let is_inexact = spec.has_integer_sums() && self.parts.count > 1;
-        if b.alignment < Alignment::MAX || !stage.0.has_registers() || is_inexact {
+        if b.alignment < Alignment::MAX || is_inexact {
             return None;
         }
         let mut launch = self.tiled(product, self.family, Spec::Quantised(stage.0), self.parts)?;
-        let (a, scales) = match product.quantised[0] {
-            Some(it) => self.untile(product, it.layout, spec.types()).map(|[a, b]| (a, Some(b)))?,
+        let (a, scales) = match spec.coded {
+            Some(coded) => self.codes(product, coded)?,
             None => (self.activations(product, layout, a.suits_tma(Major::K))?, None),
         };
 
@@ -78,7 +79,7 @@ impl Builder<'_> {
             Map { streams: true, ..of_weights(layout.sections().end, stage.section_bytes()) },
         ];
         launch.maps.extend(
-            scales.filter(|_| spec.has_grouped_scales()).map(|it| plain(it, [shape.rows, 1])),
+            scales.filter(|_| spec.stages_activation_scales()).map(|it| plain(it, [shape.rows, 1])),
         );
         launch.arrays[Slot::RecordsOfA as usize] = scales;
         let items = launch.raster.items as usize;
@@ -116,25 +117,36 @@ impl Builder<'_> {
         Some(copy)
     }
 
-    /// Adds the launch that copies quantised activations, and gives their codes and their scales.
-    fn untile(
-        &mut self,
-        product: &Product,
-        layout: TileLayout,
-        types: WgmmaTypes,
-    ) -> Option<[Array; 2]> {
-        let (rows, k) = (product.mn()[0].next_multiple_of(TILE_ROWS), layout.padded_cols());
-        // An element of the copy is a widened code, or else two codes.
-        let cols = if matches!(types, WgmmaTypes::Halves(_)) { k } else { k / 2 };
+    /// The codes of 8-bit activations and any scales, as the main kernel reads them, after any launch
+    /// that copies them. An element of the codes is a widened one, or else two.
+    fn codes(&mut self, product: &Product, coded: Coded) -> Option<(Array, Option<Array>)> {
+        let (mut source, layout) = (product.operands[0], product.quantised[0].map(|it| it.layout));
+        let (m, k) = (product.mn()[0], product.k().next_multiple_of(UNIT));
+        let is_widened = matches!(coded.types, WgmmaTypes::Halves(_));
+        if layout.is_none() {
+            let bytes = source.matrix;
+            let matrix = Matrix::new((m, bytes.row_stride / 2), (k / 2, bytes.col_stride));
+            source = Array { dtype: Float::F16, matrix, ..source };
+            if bytes.cols != k || bytes.row_stride % 2 != 0 || !source.suits_tma(Major::K) {
+                return None;
+            }
+            if !is_widened {
+                return Some((source, None));
+            }
+        }
+        let (rows, groups) =
+            (m.next_multiple_of(TILE_ROWS), k.div_ceil(untile::SCALE_UNITS as usize * UNIT));
+        let cols = if is_widened { k } else { k / 2 };
         let codes = self.allocate(Float::F16, [rows, cols], Major::K, [1, 1], 1)?;
-        let groups = layout.units().div_ceil(untile::SCALE_UNITS as usize);
-        let scales = self.allocate(Float::F32, [groups, rows], Major::K, [1, 1], 1)?;
-        let spec = Spec::Untile(untile::Spec { encoding: layout.encoding, types });
-        let threads = [rows / TILE_ROWS, layout.units() * untile::UNIT_THREADS as usize];
-        let mut launch = Launch::new(spec, [rows, 0, k], threads, 1, WHOLE_K, [1, 1])?;
-        (launch.blocks, launch.weights) =
-            (launch.blocks.div_ceil(untile::BLOCK.threads), Some(layout));
-        let launch = launch.with(Slot::B, product.operands[0]).with(Slot::C, codes);
-        self.push(launch.with(Slot::RecordsOfA, scales)).map(|()| [codes, scales])
+        let scales = match layout {
+            Some(_) => Some(self.allocate(Float::F32, [groups, rows], Major::K, [1, 1], 1)?),
+            None => None,
+        };
+        let spec = Spec::Untile(untile::Spec { coded, encoding: layout.map(|it| it.encoding) });
+        let threads = [rows / TILE_ROWS, k / UNIT * untile::UNIT_THREADS as usize];
+        let mut launch = Launch::new(spec, [m, 0, k], threads, 1, WHOLE_K, [1, 1])?;
+        (launch.blocks, launch.weights) = (launch.blocks.div_ceil(untile::BLOCK.threads), layout);
+        launch.arrays[Slot::RecordsOfA as usize] = scales;
+        self.push(launch.with(Slot::B, source).with(Slot::C, codes)).map(|()| (codes, scales))
     }
 }

@@ -176,12 +176,14 @@ fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
             // A cluster is for products with too few tiles to fill the GPU.
             let tiles = m.div_ceil(rows) * n.div_ceil(cols) * product.batch_len();
             let needs_cluster = shape.cluster == 1 || tiles < 3 * family.slots(gpu);
-            let takes_types = match (product.quantised, shape.method) {
-                ([None, Some(_)], Method::Wgmma) => product.input() != Float::F32,
-                ([None, Some(_)], Method::Mma | Method::Fma) => true,
-                (_, method) => method == Method::Wgmma && product.coded().is_some(),
+            let has_plain_rows =
+                (product.formats[0], product.quantised[0]) == (product.input().dtype(), None);
+            let takes_types = match (has_plain_rows, shape.method) {
+                (true, Method::Wgmma) => product.input() != Float::F32,
+                (true, Method::Mma | Method::Fma) => true,
+                (false, method) => method == Method::Wgmma && product.coded().is_some(),
             };
-            is_in_regime && needs_cluster && takes_types
+            product.quantised[1].is_some() && is_in_regime && needs_cluster && takes_types
         }
         Family::Direct(shape) if shape.team == 1 => k <= 16 || m.max(n) <= 32,
         _ if k == 0 => false,

@@ -10,7 +10,7 @@ use crate::backend::cuda::ptx::WgmmaTypes;
 use crate::backend::gpu::waves;
 use crate::backend::ranking::{CostConstants, rank};
 use crate::format::{Float, Quantisation};
-use crate::problem::{Alignment, Matrix, Problem, Role};
+use crate::problem::{Alignment, ByWeights, Matrix, Problem, Role};
 
 impl CudaCatalogue {
     /// Whether a kernel takes the problem's quantised operand, and is predicted to be faster than
@@ -18,8 +18,10 @@ impl CudaCatalogue {
     pub fn prefers_quantised_kernel(&self, problem: &Problem) -> bool {
         let best = |problem| rank(self, problem).first().map(|it| it.seconds);
         let Some(own) = best(problem) else { return false };
-        // Two quantised operands would be decoded to f32, which is far slower, and inexact for integers.
-        let Some(product) = problem.by_weights() else { return true };
+        // Two 8-bit operands would be decoded to f32, which is far slower, and inexact for integers.
+        let Some(product) = problem.by_weights().filter(|it| it.problem.is_native(Role::A)) else {
+            return true;
+        };
         // The kernels multiply a row's padding by zeros, which gives NaN if its scale is Inf.
         if !problem.k().is_multiple_of(UNIT) {
             return false;
@@ -33,24 +35,29 @@ impl CudaCatalogue {
     }
 }
 
-/// Whether the kernels read all of a quantised problem's operands as they are.
+/// Whether a quantised problem's operands are laid out as the kernels need.
 pub(super) fn is_readable(problem: &Problem) -> bool {
-    if let [Some(a), Some(b)] = problem.quantised {
-        let is_whole = |matrix: Matrix, stored: Quantisation| {
-            let rows = (matrix.rows, stored.row_stride() as isize);
-            !stored.is_blocks && matrix == Matrix::new(rows, (stored.layout.cols(), 1))
-        };
-        let Alignment { a: of_a, b: of_b, .. } = problem.alignment;
-        return (problem.batch.len(), problem.input) == (1, Float::F32)
-            && is_whole(problem.a, a)
-            && is_whole(problem.b.transposed(), b)
-            && of_a.min(of_b) >= Alignment::MAX
-            && problem.is_native(Role::Bias);
-    }
-    problem.by_weights().is_some_and(|it| {
-        let has_plain_types = [Role::A, Role::Bias].iter().all(|&role| it.problem.is_native(role));
-        has_plain_types && !it.weights.is_blocks && it.problem.alignment.b >= 8
-    })
+    let is_whole = |matrix: Matrix, stored: Quantisation| {
+        let rows = (matrix.rows, stored.row_stride() as isize);
+        !stored.is_blocks && matrix == Matrix::new(rows, (stored.layout.cols(), 1))
+    };
+    let takes_codes = (problem.batch.len(), problem.input) == (1, Float::F32);
+    let has_operands = match (problem.quantised, problem.by_weights()) {
+        ([Some(a), Some(b)], _) => {
+            let is_aligned = problem.alignment.a.min(problem.alignment.b) >= Alignment::MAX;
+            takes_codes
+                && is_aligned
+                && is_whole(problem.a, a)
+                && is_whole(problem.b.transposed(), b)
+        }
+        (_, Some(ByWeights { problem, weights, .. })) => {
+            (takes_codes || problem.is_native(Role::A))
+                && !weights.is_blocks
+                && problem.alignment.b >= 8
+        }
+        (_, None) => false,
+    };
+    has_operands && problem.is_native(Role::Bias)
 }
 
 /// The work of one block.
@@ -162,7 +169,8 @@ impl Estimate<'_> {
         let is_decoded = matches!(spec.types(), WgmmaTypes::Halves(_));
         let decoding = if is_decoded { self.decoding(spec) } else { 12.0 * units };
         // Each sum takes one addition, or else six instructions that apply two scales.
-        let promoting = f64::from(spec.promotes()) + 5.0 * f64::from(spec.has_grouped_scales());
+        let promoting =
+            f64::from(spec.promotes()) + 5.0 * f64::from(spec.stages_activation_scales());
         let instructions = tiles / warps * (decoding + promoting * rows * c.quantised_promotion)
             + c.quantised_wgmma_stage;
         let from_l2 =
@@ -193,7 +201,7 @@ mod tests {
     use gemmux_quantised::Encoding;
 
     use super::*;
-    use crate::backend::cuda::examples::{by_weights, choices_on, problem};
+    use crate::backend::cuda::examples::{by_weights, choices_on, codes_by_codes, problem};
     use crate::backend::cuda::gpu::Gpu;
     use crate::backend::cuda::kernels::Spec;
     use crate::format::DType;
@@ -204,15 +212,33 @@ mod tests {
     }
 
     #[test]
-    fn few_rows_read_the_weights_and_many_rows_decode_them() {
+    fn few_rows_read_the_weights_and_many_rows_decode_them_without_wgmma() {
         for gpu in [Gpu::H100, Gpu::A100, Gpu::RTX_4090, Gpu::T4] {
             for example in Encoding::examples() {
-                let reads = [1, 16, 1 << 16].map(|m| {
+                let [one, few, many] = [1, 16, 1 << 16].map(|m| {
                     let layer = by_weights(&layer(Float::Bf16, [m, 4096]), example);
                     CudaCatalogue::new(gpu).prefers_quantised_kernel(&layer)
                 });
-                assert_eq!(reads, [true, true, false], "{example:?} on {gpu:?}");
+                assert!(one && few && (!many || gpu.capability == 90), "{example:?} on {gpu:?}");
             }
+        }
+    }
+
+    #[test]
+    fn only_fast_sums_fp8_on_tensor_cores_and_integer_sums_are_never_split() {
+        for problem in codes_by_codes() {
+            assert!(CudaCatalogue::new(Gpu::H100).prefers_quantised_kernel(&problem));
+            assert!(!CudaCatalogue::new(Gpu::A100).prefers_quantised_kernel(&problem));
+            for launch in
+                choices_on(&Gpu::H100, &problem).iter().flat_map(|it| &it.program.launches)
+            {
+                let Spec::Quantised(spec) = launch.spec else { continue };
+                let sums_fp8 = matches!(spec.types(), WgmmaTypes::Fp8(_));
+                assert!(!sums_fp8 || problem.precision == Precision::Fast);
+                assert!(!spec.has_integer_sums() || launch.parts.count == 1);
+            }
+            let strict = Problem { precision: Precision::Strict, ..problem };
+            assert!(!CudaCatalogue::new(Gpu::H100).prefers_quantised_kernel(&strict));
         }
     }
 

@@ -1,4 +1,4 @@
-//! Products in which the activations are 8-bit codes too.
+//! Products in which the activations have 8 bits too, as quantised codes or as plain floats.
 //!
 //! The tensor cores multiply the codes' exact numbers, and both operands' scales are applied to the
 //! sums: once at the end if each row has one scale, and else after each stage.
@@ -10,7 +10,7 @@ use super::untile::SCALE_UNITS;
 use super::{Spec, UNIT};
 use crate::backend::cuda::kernels::{Fragment, Slot, Tile, argument};
 use crate::backend::cuda::ptx::*;
-use crate::format::Float;
+use crate::format::{DType, Float};
 use crate::problem::Precision;
 
 const INT8: Codes = Codes::Integer { bits: 8, zero: 128 };
@@ -23,6 +23,9 @@ const MAX_INTEGER_TERMS: usize = (1 << 17) - 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Coded {
+    pub activations: Codes,
+    /// Whether the activations are quantised, and not plain 8-bit floats without scales.
+    pub is_tiled: bool,
     /// The weights' type comes first.
     pub types: WgmmaTypes,
     /// Whether either operand has several scales in a row.
@@ -30,30 +33,35 @@ pub(crate) struct Coded {
 }
 
 impl Coded {
-    /// How such operands are multiplied, if they can be. The tensor cores' sums of fp8 don't keep the
-    /// error bound, so outside `fast` the codes are widened to f16.
-    pub fn new([a, b]: [TileLayout; 2], precision: Precision) -> Option<Self> {
+    /// How activations of this type or layout are multiplied by such weights, if they can be. The
+    /// tensor cores' sums of fp8 don't keep the error bound, so outside `fast` the codes are widened.
+    pub fn new(
+        (format, tiled): (DType, Option<TileLayout>),
+        weights: TileLayout,
+        precision: Precision,
+    ) -> Option<Self> {
         let is_readable = |TileLayout { encoding, is_permuted, .. }| {
             let Encoding { group, factor, offset, .. } = encoding;
             (factor, offset, is_permuted) == (Factor::F32, Offset::None, false)
                 && u32::from(group).is_multiple_of(SCALE_UNITS * UNIT as u32)
         };
-        let fp8 = |it: TileLayout| {
-            let kinds = [(Codes::E4M3, Fp8::E4M3), (Codes::E5M2, Fp8::E5M2)];
-            kinds.into_iter().find(|kind| kind.0 == it.encoding.codes).map(|kind| kind.1)
-        };
-        let has_groups = [a, b].iter().any(|it| it.encoding.group != Encoding::WHOLE_ROW);
-        let are_int8 = [a, b].iter().all(|it| it.encoding.codes == INT8);
-        let types = match (fp8(b).zip(fp8(a)), precision) {
+        let kinds =
+            [(DType::F8E4M3, Codes::E4M3, Fp8::E4M3), (DType::F8E5M2, Codes::E5M2, Fp8::E5M2)];
+        let plain = kinds.into_iter().find(|kind| kind.0 == format).map(|kind| kind.1);
+        let activations = tiled.map(|it| it.encoding.codes).or(plain)?;
+        let fp8 = |codes| kinds.into_iter().find(|kind| kind.1 == codes).map(|kind| kind.2);
+        let layouts = || tiled.into_iter().chain([weights]);
+        let has_groups = layouts().any(|it| it.encoding.group != Encoding::WHOLE_ROW);
+        let are_integers = [activations, weights.encoding.codes] == [INT8; 2]
+            && (has_groups || weights.cols() <= MAX_INTEGER_TERMS);
+        let types = match (fp8(weights.encoding.codes).zip(fp8(activations)), precision) {
             (_, Precision::Strict) => return None,
             (Some(kinds), Precision::Fast) => WgmmaTypes::Fp8(kinds.into()),
             (Some(_), Precision::Accurate) => WgmmaTypes::Halves(Float::F16),
-            (None, _) if are_int8 && (has_groups || a.cols() <= MAX_INTEGER_TERMS) => {
-                WgmmaTypes::Int8
-            }
-            (None, _) => return None,
+            (None, _) => are_integers.then_some(WgmmaTypes::Int8)?,
         };
-        (is_readable(a) && is_readable(b)).then_some(Self { types, has_groups })
+        let is_tiled = tiled.is_some();
+        layouts().all(is_readable).then_some(Self { activations, is_tiled, types, has_groups })
     }
 }
 
@@ -64,6 +72,11 @@ impl Spec {
 
     pub fn has_grouped_scales(&self) -> bool {
         self.coded.is_some_and(|coded| coded.has_groups)
+    }
+
+    /// Whether each stage has scales of the activations.
+    pub fn stages_activation_scales(&self) -> bool {
+        self.coded.is_some_and(|coded| coded.has_groups && coded.is_tiled)
     }
 
     /// Whether each stage is summed apart, and then added to a total in f32.
@@ -112,6 +125,14 @@ pub(super) fn promote(spec: &Spec, (rows, scales): (&Rows, Word), sums: &[Real],
         return totals.iter().zip(sums).for_each(|(&total, &sum)| total.set(total + sum));
     }
     let of_weights = rows.scales_at(Word::ZERO);
+    if !spec.stages_activation_scales() {
+        let scales = of_weights.iter().flat_map(|scale| [scale.factor; 2]).cycle();
+        return totals
+            .iter()
+            .zip(sums)
+            .zip(scales)
+            .for_each(|((it, &sum), by)| it.accumulate(sum, by));
+    }
     for (piece, (sums, totals)) in (0..).zip(sums.chunks(4).zip(totals.chunks(4))) {
         let address = scales + lane_constant(|lane| lane % 4 * 8) + piece * 32_u32;
         let of_rows = unpack(Float::F32, &load(address, 8, Pred::ALWAYS), 2);
@@ -125,16 +146,15 @@ pub(super) fn promote(spec: &Spec, (rows, scales): (&Rows, Word), sums: &[Real],
 
 /// The finished sums of two columns, with the scales of whole rows applied.
 pub(super) fn scaled(spec: &Spec, tile: &Tile, mut sums: Fragment) -> Fragment {
-    if spec.coded.is_none_or(|coded| coded.has_groups) {
-        return sums;
-    }
+    let Some(Coded { is_tiled, has_groups: false, .. }) = spec.coded else { return sums };
     let weights = Rows::of_lane(spec.encoding, tile, sums.col / TILE_ROWS as u32);
     let (of_cols, scales) = (weights.scales_at(Word::ZERO), Slot::RecordsOfA.origin(tile));
     for (&offset, values) in sums.rows.iter().zip(&mut sums.values) {
         let row = (sums.row + offset).min(argument!(m) - 1);
-        let of_row = load_real(scales.element(row, 4), Float::F32);
+        let of_row = is_tiled.then(|| load_real(scales.element(row, 4), Float::F32));
         for (value, of_col) in values.iter_mut().zip(&of_cols) {
-            let (partly_scaled, scale) = by_smaller(number(spec, *value), [of_col.factor, of_row]);
+            let with_both = |of_row| by_smaller(number(spec, *value), [of_col.factor, of_row]);
+            let (partly_scaled, scale) = of_row.map_or((*value, of_col.factor), with_both);
             *value = partly_scaled * scale;
         }
     }

@@ -63,7 +63,7 @@ pub(crate) struct Spec {
     pub encoding: Encoding,
     /// The type of the activations, or that which their codes are widened to.
     pub input: Float,
-    /// How the activations are multiplied, if they are quantised too.
+    /// How the activations are multiplied, if they have 8 bits.
     pub coded: Option<Coded>,
     pub epilogue: EpilogueSpec,
 }

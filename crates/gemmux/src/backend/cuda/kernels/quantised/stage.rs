@@ -101,7 +101,11 @@ impl Stage {
     }
 
     fn activation_scale_bytes(&self) -> u32 {
-        if self.0.has_grouped_scales() { self.0.shape.rows * size_of::<f32>() as u32 } else { 0 }
+        if self.0.stages_activation_scales() {
+            self.0.shape.rows * size_of::<f32>() as u32
+        } else {
+            0
+        }
     }
 
     pub fn bytes(&self) -> u32 {
@@ -124,7 +128,7 @@ impl Stage {
     }
 
     pub(super) fn tensor_maps(&self) -> u32 {
-        3 + u32::from(self.0.has_grouped_scales())
+        3 + u32::from(self.0.stages_activation_scales())
     }
 
     /// The bytes that the loads of a stage bring. The box of activations has no more rows than m,
@@ -157,7 +161,7 @@ impl Stage {
             let offset = nth * shape.rows * SharedOperand::ROW_BYTES;
             TmaLoad { map: 0, corner: [byte / 2, row, inner, outer], offset }
         });
-        let scales = self.0.has_grouped_scales().then(|| {
+        let scales = self.0.stages_activation_scales().then(|| {
             let corner = [row, unit / super::untile::SCALE_UNITS, zero, zero];
             TmaLoad { map: 3, corner, offset: self.activation_scales_offset() }
         });

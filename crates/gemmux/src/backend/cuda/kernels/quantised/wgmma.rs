@@ -29,7 +29,10 @@ fn needed_registers(spec: &Spec) -> u32 {
     let (shape, tiles) = (&spec.shape, spec.shape.tiles / spec.shape.warps);
     let fragments = match spec.types() {
         WgmmaTypes::Halves(_) if spec.promotes() => 32,
+        WgmmaTypes::Halves(_) if shape.units > 2 && spec.encoding.codes.bits() > 4 => 48 * tiles,
         WgmmaTypes::Halves(_) => 24 * tiles,
+        // The compiler delays a promotion by single scales, and so keeps more.
+        WgmmaTypes::Fp8(_) if spec.has_grouped_scales() && !spec.stages_activation_scales() => 48,
         WgmmaTypes::Int8 | WgmmaTypes::Fp8(_) => 24,
     };
     shape.rows / 2 * (tiles + u32::from(spec.promotes())) + fragments + 24
