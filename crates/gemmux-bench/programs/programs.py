@@ -136,6 +136,51 @@ def small_network_training() -> Step:
     return step
 
 
+QUBITS = 26
+
+
+@program("gpu")
+def state_vector_torch() -> Step:
+    """Layers of fused gates on 8 neighbouring qubits each, which overlap by 2."""
+    torch = seeded_torch()
+    gates = [torch.from_numpy(unitary(8, seed)).cuda() for seed in range(4)]
+
+    def step() -> Any:
+        state = torch.zeros(2**QUBITS, dtype=torch.complex64)
+        state[0] = 1
+        for _ in range(3):
+            state = state.view(-1, 256) @ gates[0].T
+            for gate, lowest in zip(gates[1:], range(6, QUBITS, 6), strict=False):
+                state = gate @ state.view(-1, 256, 2**lowest)
+        return torch.view_as_real(state.view(-1)[:64]).flatten().tolist()
+
+    return step
+
+
+@program("gpu")
+def state_vector_cupy() -> Step:
+    """Each gate acts on the 10 highest qubits, which then become the lowest."""
+    import cupy
+
+    gates = [cupy.asarray(unitary(10, seed)) for seed in range(6)]
+
+    def step() -> Any:
+        state = cupy.zeros(2**QUBITS, cupy.complex64)
+        state[0] = 1
+        for gate in gates:
+            state = state.reshape(1024, -1).T @ gate.T
+        return state.ravel()[:64].view(cupy.float32).tolist()
+
+    return step
+
+
+def unitary(qubits: int, seed: int) -> Any:
+    import numpy as np
+
+    real, imaginary = np.random.default_rng(seed).standard_normal((2, 2**qubits, 2**qubits))
+    return np.linalg.qr(real + 1j * imaginary)[0].astype(np.complex64)
+
+
 def normal(*shape: int, dtype: str = "float64") -> Any:
     import numpy as np
 

@@ -29,6 +29,14 @@ fn a_list_of_shapes_becomes_json_a_table_and_a_chart() {
 }
 
 #[test]
+fn complex_products_and_triangles_are_checked() {
+    for form in ["", " --syrk"] {
+        let run = format!("cpu --shape 9x20x7,2x6x5x40:tn --dtype c64,c128 --threads 1{form}");
+        assert_eq!(printed(Path::new("."), &run).matches("2 shapes, 0 failed").count(), 2);
+    }
+}
+
+#[test]
 fn a_failure_is_a_row_and_the_run_goes_on() {
     let output = bench(Path::new("."), "cpu --shape 4x4x4,2x2x2 --threads 1 --kernel no-such");
     let text = String::from_utf8(output.stdout).unwrap();

@@ -57,13 +57,55 @@ static void unread_operands_may_be_anything(void) {
     HOLDS(y, 6, 6);
 }
 
-static void conjugating_changes_nothing(void) {
+static void conjugating_changes_nothing_real(void) {
     const double a[] = {1, 2, 3, 4}, x[] = {1, 0};
     double c[4], y[2];
     cblas_dgemm(CblasRowMajor, CblasConjNoTrans, CblasConjTrans, 2, 2, 2, 1, a, 2, a, 2, 0, c, 2);
     HOLDS(c, 5, 11, 11, 25);
     cblas_dgemv(CblasRowMajor, CblasConjNoTrans, 2, 2, 1, a, 2, x, 1, 0, y, 1);
     HOLDS(y, 1, 3);
+}
+
+static void complex_operands_may_be_only_conjugated(void) {
+    const double a[] = {1, 2, 3, 4}, x[] = {0, 1, 1, 0}, i[] = {0, 1}, zero[] = {0, 0};
+    double c[2], y[2], dots[4];
+    cblas_zgemm(CblasRowMajor, CblasConjNoTrans, CblasNoTrans, 1, 1, 2, i, a, 2, x, 1, zero, c, 1);
+    HOLDS(c, 3, 5);
+    cblas_zgemv(CblasRowMajor, CblasConjNoTrans, 1, 2, i, a, 2, x, 1, zero, y, 1);
+    HOLDS(y, 3, 5);
+    cblas_zgemm_batch_strided(CblasColMajor, CblasConjTrans, CblasNoTrans, 1, 1, 1, i, a, 1, 1, x, 1,
+                              1, zero, dots, 1, 1, 2);
+    HOLDS(dots, -1, 2, 4, 3);
+}
+
+static void a_hermitian_diagonal_is_read_and_written_as_real(void) {
+    const double a[] = {0.1, 0.7, 1, 0};
+    double c[] = {1, NAN, -1, -1, 2, 3, 4, INFINITY};
+    cblas_zherk(CblasColMajor, CblasUpper, CblasNoTrans, 2, 1, 1, a, 2, 2, c, 2);
+    CHECK(fabs(c[0] - 2.5) < 1e-15 && c[1] == 0 && c[2] == -1 && c[3] == -1);
+    CHECK(c[4] == 4.1 && c[5] == 6.7 && c[6] == 9 && c[7] == 0);
+}
+
+static void gemmt_is_gemmtr(void) {
+    const double a[] = {1, 2}, b[] = {3, 4}, one = 1;
+    double c[] = {0, -1, 0, 0};
+    const int n = 2, k = 1;
+    cblas_dgemmt(CblasRowMajor, CblasLower, CblasNoTrans, CblasNoTrans, 2, 1, 1, a, 1, b, 2, 0, c, 2);
+    HOLDS(c, 3, -1, 6, 8);
+    dgemmt_("L", "N", "T", &n, &k, &one, a, &n, b, &n, &one, c, &n);
+    HOLDS(c, 6, 5, 6, 16);
+}
+
+/* The sum needs more bits than bfloat16 has. */
+static void sbgemm_keeps_its_sums_in_floats(void) {
+    const uint16_t a[] = {0x4380, 0x3f80}, ones[] = {0x3f80, 0x3f80};
+    const int one = 1, two = 2;
+    const float alpha = 2, beta = -1;
+    float c = 0.25;
+    cblas_sbgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, 1, 1, 2, 1, a, 2, ones, 1, 1, &c, 1);
+    CHECK(c == 257.25);
+    sbgemm_("T", "N", &one, &one, &two, &alpha, a, &two, ones, &two, &beta, &c, &one);
+    CHECK(c == 256.75);
 }
 
 static void batches(void) {
@@ -106,7 +148,11 @@ static void each_illegal_argument_has_its_position(void) {
 int main(void) {
     an_output_may_be_an_input();
     unread_operands_may_be_anything();
-    conjugating_changes_nothing();
+    conjugating_changes_nothing_real();
+    complex_operands_may_be_only_conjugated();
+    a_hermitian_diagonal_is_read_and_written_as_real();
+    gemmt_is_gemmtr();
+    sbgemm_keeps_its_sums_in_floats();
     batches();
     if (CALLS_HANDLERS) each_illegal_argument_has_its_position();
     puts("ok");

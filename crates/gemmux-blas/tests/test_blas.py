@@ -1,6 +1,7 @@
 """The library under Netlib's testers, under an unmodified NumPy, and linked to a C program.
 
 GEMMUX_BLAS_DIR holds the built library. GEMMUX_BLAS_DEVICES lists the devices to test.
+GEMMUX_NETLIB_DIR holds Netlib's testers, of version 3.12.1 or later, and their reference BLAS.
 """
 
 import os
@@ -16,6 +17,7 @@ BUILT = Path(os.environ["GEMMUX_BLAS_DIR"])
 DEVICES = os.environ.get("GEMMUX_BLAS_DEVICES", "cpu").split(",")
 # Where Debian's libblas-test puts the testers, beside the reference BLAS.
 NETLIB = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"), "blas")
+TESTERS_DIR = Path(os.environ.get("GEMMUX_NETLIB_DIR", NETLIB))
 PRELOADED = {"LD_PRELOAD": str(BUILT / "libgemmux_blas.so"), "GEMMUX_LOG": "debug"}
 
 
@@ -26,29 +28,44 @@ def run(
     return subprocess.run(command, check=check, **options)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("interface", ["fortran", "c"])
-@pytest.mark.parametrize("routine", ["sgemm", "dgemm", "sgemv", "dgemv"])
-def test_netlib(tmp_path: Path, routine: str, interface: str, device: str) -> None:
-    kind, level = routine[0], 3 if routine.endswith("gemm") else 2
+def routines_of(kind: str, level: int) -> list[str]:
+    names = ["gemv"] if level == 2 else ["gemm", "gemmtr", "syrk", *["herk"] * (kind in "cz")]
+    return [kind + name for name in names]
+
+
+# The interfaces differ only before a device is chosen, so a GPU gets one for each type.
+TESTERS = [
+    (kind, interface, device)
+    for device in DEVICES
+    for kind in "sdcz"
+    for interface in ("fortran", "c")
+    if device == "cpu" or (interface == "c") == (kind in "sz")
+]
+
+
+@pytest.mark.parametrize("level", [2, 3])
+@pytest.mark.parametrize(("kind", "interface", "device"), TESTERS)
+def test_netlib(tmp_path: Path, kind: str, level: int, interface: str, device: str) -> None:
     if interface == "fortran":
-        tester, settings, symbol = f"xblat{level}{kind}", f"{kind}blat{level}.in", f"{routine}_"
+        tester, settings, spelling = f"xblat{level}{kind}", f"{kind}blat{level}.in", "{}_"
     else:
-        tester, settings, symbol = f"x{kind}cblat{level}", f"{kind}in{level}", f"cblas_{routine}"
-    variables = PRELOADED | {"GEMMUX_DEVICE": device, "LD_LIBRARY_PATH": str(NETLIB)}
-    with open(NETLIB / settings) as stdin:
-        outcome = run([NETLIB / tester], variables, stdin=stdin, cwd=tmp_path, check=True)
+        tester, settings, spelling = f"x{kind}cblat{level}", f"{kind}in{level}", "cblas_{}"
+    variables = PRELOADED | {"GEMMUX_DEVICE": device, "LD_LIBRARY_PATH": str(TESTERS_DIR)}
+    with open(TESTERS_DIR / settings) as stdin:
+        outcome = run([TESTERS_DIR / tester], variables, stdin=stdin, cwd=tmp_path, check=True)
 
     report = outcome.stdout + "".join(file.read_text() for file in tmp_path.glob("*.out"))
     assert not re.search(r"FAIL|FATAL|SUSPECT|\*\*\*", report), report
-    name = symbol.rstrip("_")
-    assert re.search(rf"(?i){name} +PASSED THE TESTS OF ERROR-EXITS", report), report
-    counts = re.findall(rf"(?i){name} +PASSED THE .*COMPUTATIONAL TESTS \( *(\d+) CALLS", report)
-    assert len(counts) == (1 if interface == "fortran" else 2), report
-    # The others are the reference's quick returns, which multiply nothing.
-    reached = len(re.findall(rf" {symbol}: .* on {device}", outcome.stderr))
-    print(f"{symbol}: {reached} of {sum(map(int, counts))} calls multiplied on {device}")
-    assert reached > sum(map(int, counts)) / 2
+    for symbol in map(spelling.format, routines_of(kind, level)):
+        # The Fortran testers cut a name to six characters.
+        name = rf"(?i)\b{symbol.rstrip('_').replace('gemmtr', 'gemmtr?')} *"
+        assert re.search(f"{name}PASSED THE TESTS OF ERROR-EXITS", report), report
+        counts = re.findall(rf"{name}PASSED THE .*COMPUTATIONAL TESTS \( *(\d+) CALLS", report)
+        assert len(counts) == (1 if interface == "fortran" else 2), report
+        # The others are the reference's quick returns, which multiply nothing.
+        reached = len(re.findall(rf" {symbol}: .* on {device}", outcome.stderr))
+        print(f"{symbol}: {reached} of {sum(map(int, counts))} calls multiplied on {device}")
+        assert reached > sum(map(int, counts)) / 2
 
 
 def test_an_unmodified_numpy_and_its_lapack() -> None:
@@ -57,10 +74,16 @@ import numpy as np
 a = np.random.default_rng(0).standard_normal((300, 300))
 assert np.allclose(a @ np.linalg.inv(a), np.eye(300))
 assert np.allclose(a @ a[0], (a * a[0]).sum(axis=1))
+assert np.allclose(np.log(np.linalg.cholesky(a @ a.T).diagonal()).sum(), np.linalg.slogdet(a)[1])
+z = a + 1j * a.T
+assert np.allclose(z @ np.linalg.inv(z), np.eye(300))
+root = np.linalg.cholesky(z @ z.conj().T)
+assert np.allclose(root @ root.conj().T, np.einsum("ik,jk", z, z.conj()))
 """
     reference = {"LD_LIBRARY_PATH": f"{NETLIB}:{NETLIB.parent / 'lapack'}"}
     log = run(["/usr/bin/python3", "-c", script], PRELOADED | reference, check=True).stderr
-    assert all(f" {symbol}: " in log for symbol in ["cblas_dgemm", "cblas_dgemv", "dgemm_"])
+    symbols = "cblas_dgemm cblas_dgemv cblas_dsyrk cblas_zgemm dgemm_ dsyrk_ zgemm_ zherk_"
+    assert all(f" {symbol}: " in log for symbol in symbols.split())
 
 
 def build(source: str, linking: str, folder: Path) -> Path:

@@ -26,7 +26,7 @@ pub struct TensorInfo {
 /// A tensor that has been read into host memory.
 #[derive(Debug)]
 pub enum Weights {
-    /// Plain floating-point elements.
+    /// Plain elements.
     Dense(AnyTensor),
     /// Quantised weights, which are on the CPU.
     Quantised(Quantised),

@@ -26,10 +26,10 @@ pub(crate) struct Stored {
 pub(crate) type Tensors = BTreeMap<String, Stored>;
 
 impl Stored {
-    /// The type of the elements, if it is a real float that gemmux has.
-    pub fn float_type(&self) -> Option<DType> {
+    /// The type of the elements, if gemmux has it.
+    pub fn element_type(&self) -> Option<DType> {
         let name = self.dtype.to_string();
-        DType::ALL.iter().copied().find(|it| it.is_real_float() && it.safetensors_name() == name)
+        DType::ALL.iter().copied().find(|it| it.safetensors_name() == name)
     }
 }
 

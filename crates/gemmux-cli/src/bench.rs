@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::arguments::{Method, each_device, one_of};
 use crate::operand::Operand::Plain;
-use crate::shape::Shape;
+use crate::shape::{Shape, real_products};
 use crate::units;
 
 const EXAMPLES: &str = "\
@@ -36,7 +36,7 @@ pub struct Arguments {
     /// Devices to measure, such as cpu or cuda:0 [default: GEMMUX_DEVICE, or all]
     #[arg(short, long, value_delimiter = ',')]
     device: Vec<String>,
-    /// Input types [default: all that the device has]
+    /// Input types [default: the device's real floats]
     #[arg(long, value_delimiter = ',', value_parser = one_of(DType::ALL, DType::name))]
     dtype: Vec<DType>,
     #[command(flatten)]
@@ -53,8 +53,10 @@ pub fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
         devices.retain(|device| device.name() != "coreml");
     }
     for (device, info) in devices.iter().filter_map(|device| Some((device, device.info()?))) {
-        let mut dtypes =
-            if arguments.dtype.is_empty() { &info.dtypes } else { &arguments.dtype }.clone();
+        let mut dtypes = arguments.dtype.clone();
+        if dtypes.is_empty() {
+            dtypes.extend(info.dtypes.iter().filter(|dtype| dtype.is_real_float()));
+        }
         // A type that one device lacks is an error only if that device was singled out.
         dtypes.retain(|dtype| devices.len() == 1 || info.dtypes.contains(dtype));
         let shapes = match &arguments.shapes[..] {
@@ -66,14 +68,14 @@ pub fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
         {
             let (kernel, time) = measure(device, dtype, shape, &arguments.method)
                 .with_context(|| format!("can't measure {shape} in {dtype} on {device}"))?;
-            let [gflops, gbps] = [shape.operations(), shape.bytes(dtype)]
-                .map(|count| count / time.as_secs_f64() / 1e9);
+            let operations = shape.operations() * real_products(dtype);
+            let [gflops, gbps] =
+                [operations, shape.bytes(dtype)].map(|count| count / time.as_secs_f64() / 1e9);
             if !arguments.json {
                 if rows.is_empty() {
                     write_row(out, ["device", "type", "shape", "time", "rate", "GB/s", "kernel"])?;
                 }
-                let (rate, gbps) =
-                    (units::rate(shape.operations(), time), units::three_digits(gbps));
+                let (rate, gbps) = (units::rate(operations, time), units::three_digits(gbps));
                 let (shape, time) = (shape.to_string(), units::time(time));
                 write_row(
                     out,
@@ -154,9 +156,17 @@ pub fn median_time(
     Ok(samples[samples.len() / 2])
 }
 
-/// Uniform in `[-1, 1)`. Zeros would flatter a device, which draws less power on them.
+/// Uniform in `[-1, 1)`, or over an integer's range. Zeros would flatter a device, which draws less
+/// power on them.
 pub fn random(dtype: DType, shape: [usize; 3]) -> gemmux::Result<AnyTensor> {
     let mut generator = fastrand::Rng::with_seed(1);
-    let values = std::iter::repeat_with(|| 2.0 * generator.f64() - 1.0);
-    AnyTensor::from_values(dtype, shape, values)
+    let (mut tensor, part) = (AnyTensor::zeros(dtype, shape)?, dtype.part());
+    for bytes in tensor.as_bytes_mut()?.chunks_exact_mut(part.size()) {
+        match part {
+            DType::Bool => bytes[0] = generator.bool().into(),
+            _ if part.is_integer() => generator.fill(bytes),
+            _ => part.encode(2.0 * generator.f64() - 1.0, bytes),
+        }
+    }
+    Ok(tensor)
 }

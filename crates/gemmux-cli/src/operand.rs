@@ -56,7 +56,9 @@ impl<'a> From<Operand<'a>> for AnyOperand<'a> {
 pub fn types([a, b]: [Operand<'_>; 2]) -> [DType; 2] {
     [(a, b), (b, a)].map(|pair| match pair {
         (Operand::Plain(own), _) => own.dtype(),
-        (_, Operand::Plain(other)) if other.dtype().bits() == 16 => other.dtype(),
+        (_, Operand::Plain(other)) if matches!(other.dtype(), DType::F16 | DType::Bf16) => {
+            other.dtype()
+        }
         _ => DType::F32,
     })
 }

@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 
+use gemmux::DType;
+
 /// Writes the first and last few rows and columns of the first and last few matrices.
-/// `element` gives the value at a row-major index.
+/// `elements` are in row-major order.
 pub fn write(
     out: &mut dyn Write,
-    element: impl Fn(usize) -> f64,
+    (dtype, elements): (DType, &[u8]),
     shape: &[usize],
 ) -> io::Result<()> {
     if shape.contains(&0) {
@@ -26,7 +28,9 @@ pub fn write(
             writeln!(out, "{:?}:", indices(matrix, batch))?;
         }
         let cell = |row: Option<usize>, col: Option<usize>| match (row, col) {
-            (Some(row), Some(col)) => number(element((matrix * rows + row) * cols + col)),
+            (Some(row), Some(col)) => {
+                text_of(dtype, &elements[((matrix * rows + row) * cols + col) * dtype.size()..])
+            }
             _ => "...".into(),
         };
         let cells: Vec<Vec<String>> =
@@ -54,6 +58,22 @@ fn indices(mut flat: usize, shape: &[usize]) -> Vec<usize> {
     indices
 }
 
+/// The element at the start of `bytes`, with every digit of an integer.
+fn text_of(dtype: DType, bytes: &[u8]) -> String {
+    match (dtype, bytes.first_chunk()) {
+        (DType::I64, Some(&word)) => i64::from_ne_bytes(word).to_string(),
+        (DType::U64, Some(&word)) => u64::from_ne_bytes(word).to_string(),
+        (DType::Bool, _) => (bytes[0] != 0).to_string(),
+        _ if dtype.is_integer() => dtype.decode(bytes).to_string(),
+        _ if dtype.is_complex() => {
+            let value = dtype.decode_complex(bytes);
+            let sign = if value.im < 0.0 { '-' } else { '+' };
+            format!("{}{sign}{}j", number(value.re), number(value.im.abs()))
+        }
+        _ => number(dtype.decode(bytes)),
+    }
+}
+
 /// Whole numbers in full, and others to six digits.
 fn number(value: f64) -> String {
     match value.abs() {
@@ -71,7 +91,8 @@ mod tests {
 
     fn text(elements: &[f64], shape: &[usize]) -> String {
         let mut text = Vec::new();
-        write(&mut text, |index| elements[index], shape).unwrap();
+        let bytes = Vec::from_iter(elements.iter().flat_map(|it| it.to_ne_bytes()));
+        write(&mut text, (DType::F64, &bytes), shape).unwrap();
         String::from_utf8(text).unwrap()
     }
 
@@ -81,6 +102,16 @@ mod tests {
         let expected =
             ["0.333333", "-1234.57", "1.00000e30", "2.00000e-7", "16777216", "NaN", "inf"];
         assert_eq!(numbers.map(number), expected);
+    }
+
+    #[test]
+    fn integers_keep_every_digit_and_complex_numbers_both_parts() {
+        assert_eq!(text_of(DType::U64, &[0xff; 8]), "18446744073709551615");
+        assert_eq!(text_of(DType::I32, &i32::MIN.to_ne_bytes()), "-2147483648");
+        assert_eq!(
+            text_of(DType::C64, &[1.0_f32, -2.5].map(f32::to_ne_bytes).concat()),
+            "1-2.50000j"
+        );
     }
 
     #[test]

@@ -69,6 +69,7 @@ impl Shape {
             .precision(method.precision)
     }
 
+    /// The additions and multiplications of a real product.
     pub fn operations(self) -> f64 {
         [2, self.batch, self.m, self.n, self.k].map(|factor| factor as f64).iter().product()
     }
@@ -79,4 +80,9 @@ impl Shape {
         let [input, output] = [dtype, dtype.promoted(dtype)].map(|dtype| dtype.size() as f64);
         batch * ((m * k + k * n) * input + m * n * output)
     }
+}
+
+/// How many products of real numbers make one of this type.
+pub fn real_products(dtype: DType) -> f64 {
+    if dtype.is_complex() { 4.0 } else { 1.0 }
 }

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 
@@ -45,6 +46,46 @@ def test_both_formats_load(tmp_path: Path, dtype: type, shapes: tuple) -> None:
     result = load_file(tmp_path / "c.safetensors")["result"]
     assert result.dtype == dtype
     assert_within_the_bound(result, a, b)
+
+
+@pytest.mark.parametrize("code", "?bhiqBHIQFD")
+def test_other_types_give_numpys_results(tmp_path: Path, code: str) -> None:
+    bits = np.random.default_rng(0).integers(0, 2**64, (2, 30, 30), np.uint64)
+    values = bits % 5 - 1j * (bits % 3) if code in "FD" else bits % 9 == 0 if code == "?" else bits
+    a, b = values.astype(code)
+    first, second, out = (tmp_path / name for name in ("a.npy", "b.npy", "c.npy"))
+    np.save(first, a.astype(a.dtype.newbyteorder(">")))
+    np.save(second, np.asfortranarray(b))
+    multiply(first, second, "-o", out)
+    assert_array_equal(np.load(out), a @ b, strict=True)
+    if code != "D":
+        out = tmp_path / "c.safetensors"
+        save_file({"b": b}, out)
+        multiply(first, f"{out}:b", "-o", f"{out}:c")
+        assert_array_equal(load_file(out)["c"], a @ b, strict=True)
+
+
+def test_an_adjoint_a_triangle_and_complex_scalars(tmp_path: Path) -> None:
+    z = np.random.default_rng(0).standard_normal((70, 100)).view(complex)
+    path, old, out = (tmp_path / name for name in ("z.npy", "old.npy", "c.npy"))
+    np.save(path, z)
+    np.save(old, z[:50].astype(np.complex64))
+    adjoint = [path, path, "--transpose-a", "--conjugate-a", "-o", out]
+    multiply(*adjoint)
+    gram = np.load(out)
+    assert_array_equal(gram, gram.conj().T)
+    assert_allclose(gram, z.conj().T @ z, atol=1e-12)
+    multiply(*adjoint, "--triangle", "lower", "--alpha", "-1+2j", "--add", old, "--beta", "2j")
+    added = np.load(old)
+    expected = np.tril((-1 + 2j) * gram + 2j * added) + np.triu(added, 1)
+    assert_allclose(np.load(out), expected, atol=1e-12)
+
+
+def test_int8_has_exact_sums_in_int32(tmp_path: Path) -> None:
+    a, out = tmp_path / "a.npy", tmp_path / "c.npy"
+    np.save(a, np.full(300, -128, np.int8))
+    multiply(a, a, "--output-dtype", "i32", "-o", out)
+    assert_array_equal(np.load(out), np.int32(300 * 128**2), strict=True)
 
 
 def test_bfloat16_needs_the_flag_once_numpy_has_lost_its_type(tmp_path: Path) -> None:

@@ -20,13 +20,13 @@ macro_rules! export {
 
             unsafe extern "C-unwind" fn routine($($argument: $type,)* caller: f64) -> $result {
                 // A Fortran routine also takes the lengths of its strings. Any other ignores them.
-                type Next = unsafe extern "C-unwind" fn($($type,)* usize, usize) -> $result;
+                type Next = unsafe extern "C-unwind" fn($($type,)* usize, usize, usize) -> $result;
                 let (next, $learnt) = SYMBOL.called_from(caller.to_bits() as usize, $learn);
                 let result: Option<$result> = $body;
                 result.unwrap_or_else(|| {
                     assert!(next != 0, "a call is passed on to nothing");
                     // SAFETY: the function has this name, and so these arguments.
-                    unsafe { std::mem::transmute::<usize, Next>(next)($($argument,)* 1, 1) }
+                    unsafe { std::mem::transmute::<usize, Next>(next)($($argument,)* 1, 1, 1) }
                 })
             }
 

@@ -1,6 +1,9 @@
 //! A product whose arguments are checked, with its types known only at run time.
 
-use gemmux::{Activation, AnyGemm, AnyTensor, AnyView, DType, Device, Precision, Result, Workload};
+use gemmux::{Activation, AnyGemm, AnyTensor, AnyView, Complex64, DType, Device};
+use gemmux::{Precision, Result, Triangle, Workload};
+
+use crate::blas::Operation;
 
 /// A batch of matrices in the caller's memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -11,14 +14,22 @@ pub struct Matrices {
     pub shape: [usize; 3],
     /// The step along each axis, in elements.
     pub strides: [isize; 3],
+    /// Whether the product uses their conjugates.
+    pub is_conjugated: bool,
 }
 
 impl Matrices {
-    /// One column-major matrix, or its transpose, with `[rows, cols]` after that.
+    /// One column-major matrix, with `[rows, cols]` after the operation.
     #[inline]
-    pub fn new(origin: usize, [rows, cols]: [usize; 2], pitch: isize, is_transposed: bool) -> Self {
+    pub fn new(
+        origin: usize,
+        [rows, cols]: [usize; 2],
+        pitch: isize,
+        operation: Operation,
+    ) -> Self {
+        let Operation { is_transposed, is_conjugated } = operation;
         let strides = if is_transposed { [0, pitch, 1] } else { [0, 1, pitch] };
-        Self { origin, shape: [1, rows, cols], strides }
+        Self { origin, shape: [1, rows, cols], strides, is_conjugated }
     }
 
     /// This many such matrices, `stride` elements apart.
@@ -30,9 +41,9 @@ impl Matrices {
     }
 
     #[inline]
-    fn transposed(self) -> Self {
+    pub(crate) fn transposed(self) -> Self {
         let ([count, rows, cols], [step, down, across]) = (self.shape, self.strides);
-        Self { origin: self.origin, shape: [count, cols, rows], strides: [step, across, down] }
+        Self { shape: [count, cols, rows], strides: [step, across, down], ..self }
     }
 
     #[inline]
@@ -65,13 +76,17 @@ pub struct Product {
     pub input: DType,
     /// The type of C: the input type, or its accumulator.
     pub output: DType,
-    pub alpha: f64,
+    pub alpha: Complex64,
     pub a: Matrices,
     pub b: Matrices,
-    pub beta: f64,
+    pub beta: Complex64,
     pub c: Matrices,
     pub bias: Option<Bias>,
     pub activation: Option<Activation>,
+    /// The only part of C that is read and written.
+    pub triangle: Option<Triangle>,
+    /// Whether the imaginary parts of C's diagonal are ignored and then cleared, as `herk` has it.
+    pub is_hermitian: bool,
 }
 
 /// Where a product's operands are.
@@ -87,10 +102,24 @@ pub enum Memory {
 }
 
 impl Product {
-    /// The product without an epilogue, with all three operands of one type.
+    /// The whole product without an epilogue, whose C has the accumulator's type.
     #[inline]
-    pub fn plain(dtype: DType, [alpha, beta]: [f64; 2], [a, b, c]: [Matrices; 3]) -> Self {
-        Self { input: dtype, output: dtype, alpha, a, b, beta, c, bias: None, activation: None }
+    pub fn plain(dtype: DType, [alpha, beta]: [Complex64; 2], [a, b, c]: [Matrices; 3]) -> Self {
+        let (output, bias, activation, triangle) = (dtype.accumulator(), None, None, None);
+        let is_hermitian = false;
+        Self {
+            input: dtype,
+            output,
+            alpha,
+            a,
+            b,
+            beta,
+            c,
+            bias,
+            activation,
+            triangle,
+            is_hermitian,
+        }
     }
 
     /// The same product with a row-major C, which the library's fast paths expect.
@@ -101,15 +130,16 @@ impl Product {
         }
         let [a, b, c] = [self.b, self.a, self.c].map(Matrices::transposed);
         let bias = self.bias.map(|bias| Bias { values: bias.values.transposed(), ..bias });
-        Self { a, b, c, bias, ..*self }
+        Self { a, b, c, bias, triangle: self.triangle.map(Triangle::transposed), ..*self }
     }
 
     /// The product's sizes and layout, as they are for a row-major C.
     #[inline]
     pub fn workload(&self) -> Workload {
-        let Self { input, a, b, c: Matrices { shape: [batch, m, n], .. }, .. } = self.row_major();
+        let Self { input, a, b, c: Matrices { shape: [batch, m, n], .. }, triangle, .. } =
+            self.row_major();
         let [a_is_transposed, b_is_transposed] = [a, b].map(|operand| operand.strides[2] != 1);
-        let workload = Workload::new(input, m, n, a.shape[2]).batch(batch);
+        let workload = Workload::new(input, m, n, a.shape[2]).batch(batch).triangle(triangle);
         workload.transpose_a(a_is_transposed).transpose_b(b_is_transposed)
     }
 
@@ -120,10 +150,18 @@ impl Product {
         [batch, rows, cols, self.a.shape[2]]
     }
 
-    /// The number of multiply-adds in the whole batch.
+    /// The number of real multiply-adds in the whole batch, with a triangle as half of its matrix.
     #[inline]
     pub fn multiply_adds(&self) -> usize {
-        self.sizes().into_iter().fold(1, usize::saturating_mul)
+        let whole = self.sizes().into_iter().fold(1, usize::saturating_mul);
+        let in_elements = if self.triangle.is_some() { whole.div_ceil(2) } else { whole };
+        in_elements.saturating_mul(if self.input.is_complex() { 4 } else { 1 })
+    }
+
+    /// Whether C's old values matter.
+    #[inline]
+    pub fn reads_output(&self) -> bool {
+        self.beta != Complex64::ZERO
     }
 
     /// Whether every row or column of A, B and C starts at a multiple of 16 bytes.
@@ -171,16 +209,27 @@ impl Run<'_> {
     /// # Safety
     /// As for [`Product::run`], unless the run is dry.
     unsafe fn multiply(&self) -> Result<bool> {
-        let Product { input, output, alpha, mut a, mut b, beta, c, bias, activation } =
-            self.product.row_major();
+        let Product {
+            input,
+            output,
+            alpha,
+            mut a,
+            mut b,
+            beta,
+            c,
+            bias,
+            activation,
+            triangle,
+            is_hermitian,
+        } = self.product.row_major();
         if !AnyGemm::accepts(input, input, bias.map(|bias| bias.dtype), output) {
             return Ok(false);
         }
-        if alpha == 0.0 {
+        if alpha == Complex64::ZERO {
             (a.shape[2], b.shape[1]) = (0, 0);
         }
         let is_plain = bias.is_none() && activation.is_none();
-        if c.shape.contains(&0) || a.shape[2] == 0 && beta == 1.0 && is_plain {
+        if c.shape.contains(&0) || a.shape[2] == 0 && beta == Complex64::ONE && is_plain {
             return Ok(true);
         }
         // SAFETY: the caller's contract. No view that C overlaps is used once C is written.
@@ -195,6 +244,10 @@ impl Run<'_> {
         let b = b_copy.as_ref().map_or(b, AnyTensor::view);
 
         let gemm = AnyGemm::new(a, b).alpha(alpha).beta(beta).bias(bias).activation(activation);
+        let gemm = match triangle {
+            Some(triangle) if is_hermitian => gemm.hermitian(triangle),
+            _ => gemm.triangle(triangle),
+        };
         let gemm = gemm.precision(self.precision).on(self.device);
         if gemm.may_overlap(&c) {
             return Ok(false);
@@ -214,9 +267,9 @@ impl Run<'_> {
     /// As for [`Self::multiply`].
     #[inline]
     unsafe fn view(&self, dtype: DType, matrices: Matrices) -> Result<AnyView<'_>> {
-        let Matrices { origin, shape, strides } = matrices;
+        let Matrices { origin, shape, strides, is_conjugated } = matrices;
         // SAFETY: the caller's contract.
-        unsafe {
+        let view = unsafe {
             match self.memory {
                 Memory::Host { .. } => {
                     AnyView::from_raw_parts(dtype, origin as *const u8, shape, strides)
@@ -225,6 +278,7 @@ impl Run<'_> {
                     AnyView::from_cuda_ptr(self.device, dtype, origin as u64, shape, strides)
                 }
             }
-        }
+        }?;
+        Ok(if is_conjugated { view.conj() } else { view })
     }
 }

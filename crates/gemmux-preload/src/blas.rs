@@ -1,6 +1,7 @@
 //! BLAS calls, under the standard names and those of SciPy's and 64-bit builds.
 
-use gemmux::{Device, DeviceKind, drop_in};
+use gemmux::drop_in::{self, Reason};
+use gemmux::{DType, Device, DeviceKind};
 use gemmux_interpose::blas::{Blas, Call, Naming, Served};
 use gemmux_interpose::{Product, Site, blas_routines, host_device, run_on_host};
 use once_cell::race::OnceBox;
@@ -65,6 +66,8 @@ pub fn choose_device(blas: &Blas, product: &Product) -> Result<&'static Device, 
     match (drop_in::through_gpu(&workload, named), cpu) {
         (Ok(()), _) => Ok(named),
         (Err(reason), None) => Err(reason.into()),
+        // A library that has `sbgemm` has kernels for it, which gemmux was not compared with.
+        (Err(_), Some(_)) if product.input == DType::Bf16 => Err(Reason::UnmeasuredCpu.into()),
         (Err(_), Some(cpu)) => Ok(peer.is_slower_on(&workload).map(|()| cpu)?),
     }
 }
@@ -99,7 +102,7 @@ pub unsafe fn run(blas: &Blas, product: &Product, device: &Device) -> Result<(),
         Err(cause) => {
             let refusal = Refusal::after(&cause);
             // A C that is added to may be half done, and then nobody can finish it.
-            if refusal != Refusal::Layout && product.beta != 0.0 {
+            if refusal != Refusal::Layout && product.reads_output() {
                 blas.abort(&cause);
             }
             Err(refusal)

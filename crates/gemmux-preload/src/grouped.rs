@@ -2,10 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 
-use gemmux::{DType, Element};
+use gemmux::{Complex32, Complex64, DType};
 use gemmux_interpose::blas::cblas::check_gemm;
-use gemmux_interpose::blas::gemm::{Gemm, Operand};
-use gemmux_interpose::blas::{Blas, Illegal, Int, Naming};
+use gemmux_interpose::blas::gemm::Gemm;
+use gemmux_interpose::blas::{Blas, Illegal, Int, Naming, Operand, Scalar};
 use gemmux_interpose::{Lookup, Matrices, Product, export};
 
 use crate::blas::{choose_device, learn, run, serve};
@@ -34,7 +34,7 @@ struct Group<'a> {
     is_swapped: bool,
 }
 
-impl<T: Element + Into<f64>> Groups<T> {
+impl<T: gemmux::Scalar> Groups<T> {
     /// The groups that are not empty.
     ///
     /// # Safety
@@ -48,7 +48,7 @@ impl<T: Element + Into<f64>> Groups<T> {
                 let gemm = Gemm {
                     dtype: T::DTYPE,
                     sizes: self.sizes.map(|sizes| blas.read(sizes, index)),
-                    scalars: self.scalars.map(|scalars| scalars.add(index).read().into()),
+                    scalars: self.scalars.map(|scalars| scalars.add(index).value()),
                     operands: self.leading.map(operand),
                     batch_size: 1,
                 };
@@ -105,7 +105,7 @@ fn even_stride(addresses: &[usize], dtype: DType) -> Option<isize> {
 
 /// # Safety
 /// The arguments must be as MKL describes them.
-unsafe fn serve_groups<T: Element + Into<f64>>(blas: &Blas, call: &Groups<T>) -> Option<()> {
+unsafe fn serve_groups<T: gemmux::Scalar>(blas: &Blas, call: &Groups<T>) -> Option<()> {
     if !blas.is_understood() {
         count(blas.routine, None, Some(Refusal::UnknownIntegers));
         return None;
@@ -188,3 +188,5 @@ macro_rules! routine {
 
 routine!("cblas_sgemm_batch", f32);
 routine!("cblas_dgemm_batch", f64);
+routine!("cblas_cgemm_batch", Complex32);
+routine!("cblas_zgemm_batch", Complex64);

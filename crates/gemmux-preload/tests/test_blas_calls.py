@@ -31,7 +31,7 @@ def run(*arguments: str, options: str = "--take-all", **variables: object) -> Ou
 )
 def test_every_name(exported: list[str], name: str, outcome: str) -> None:
     names = [it for it in exported if not re.search("^cublas|_batch$", it)]
-    assert {"dgemm_", "cblas_sgemv64_", "scipy_dgemm_", "scipy_cblas_dgemm64_"} < set(names)
+    assert {"dgemm_", "cblas_sgemv64_", "scipy_dgemm_", "scipy_cblas_zherk64_"} < set(names)
     assert run(name, *names).calls(outcome) == dict.fromkeys(names, 1)
 
 
@@ -89,7 +89,7 @@ def test_conjugating_without_transposing_changes_nothing() -> None:
 
 def test_without_a_blas_every_legal_call_is_taken() -> None:
     outcome = run("without_a_blas", options="")
-    assert "took 20 of 21 calls" in outcome.stderr
+    assert "took 56 of 57 calls" in outcome.stderr
     assert "gemmux: argument 3 of DGEMM has an illegal value" in outcome.stderr
 
 
@@ -100,7 +100,8 @@ def test_a_users_shim_comes_first_and_may_pass_calls_on(stand_ins: Path) -> None
 
 @pytest.mark.parametrize("spacing", ["even", "uneven"])
 @pytest.mark.parametrize(
-    ("name", "layout"), [("cblas_sgemm_batch", "row"), ("cblas_dgemm_batch", "column")]
+    ("name", "layout"),
+    [(f"cblas_{letter}gemm_batch", "row" if letter in "sz" else "column") for letter in "sdcz"],
 )
 def test_mkls_batch_is_taken_or_passed_on_whole(name: str, layout: str, spacing: str) -> None:
     outcome = "taken" if spacing == "even" else "a layout that gemmux lacks"

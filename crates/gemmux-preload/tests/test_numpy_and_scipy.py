@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from launcher import reported
 
-NUMPY = {f"scipy_cblas_{routine}64_" for routine in ("sgemm", "dgemm", "sgemv", "dgemv")}
-SCIPY = {f"scipy_{routine}_" for routine in ("sgemm", "dgemm", "sgemv", "dgemv")}
+ROUTINES = [letter + name for letter in "sdcz" for name in ("gemm", "gemv")] + ["dsyrk"]
+NUMPY = {f"scipy_cblas_{routine}64_" for routine in ROUTINES}
+SCIPY = {f"scipy_{routine}_" for routine in [*ROUTINES, "csyrk", "zherk"]}
 SCIPY_MODULES = ["blas", "fblas", "matfuncs", "decomp_update", "solvers"]
 
 

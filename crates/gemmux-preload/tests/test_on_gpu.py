@@ -11,10 +11,14 @@ from importlib.util import find_spec
 import pytest
 from launcher import GEMMUX, Outcome, execute, reported, scenario
 
-CUBLAS = ["routines gemm", "routines gemv", "lt f16", "lt bf16", "lt f32", "lt f64"]
+CUBLAS = [f"routines {kind}" for kind in ("gemm", "gemv", "rk")]
+CUBLAS += [f"lt {dtype}" for dtype in ("f16", "bf16", "f32", "f64", "c64")]
 TORCH = [
     "compiled",
-    *[f"products {dtype}" for dtype in ("half", "bfloat16", "float", "double")],
+    *[
+        f"products {dtype}"
+        for dtype in ("half", "bfloat16", "float", "double", "cfloat", "cdouble")
+    ],
     *[f"backward {precision}" for precision in ("f32", "tf32", "autocast")],
     *["streams_and_threads", "graphs", "data_loader", "workspace"],
 ]

@@ -39,7 +39,9 @@ pub fn describe(role: &str, capsule: &Bound<'_, PyCapsule>, gpu: usize) -> PyRes
     let described = (tensor.type_code, usize::from(tensor.type_bits), tensor.type_lanes);
     let Some(&dtype) = DType::ALL.iter().find(|it| (it.dlpack_code(), it.bits(), 1) == described)
     else {
-        return Err(PyTypeError::new_err(format!("{role} doesn't hold floats")));
+        return Err(PyTypeError::new_err(format!(
+            "{role} has a type that gemmux doesn't multiply"
+        )));
     };
     // SAFETY: each list that is not null has an entry for each axis.
     let list = |start: *const i64| unsafe {

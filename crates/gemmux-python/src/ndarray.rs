@@ -32,7 +32,7 @@ pub fn multiply_arrays<'py>(
     };
     let out = match (out, model_for_result([&left, &right])) {
         (Some(out), _) => out,
-        (None, Some((model, _))) if !options.reads_output() => {
+        (None, Some((model, _))) if options.overwrites_output() => {
             let descr = [a, b][model].cast::<PyUntypedArray>()?.dtype();
             empty(&shape_of_product(left.shape(), right.shape())?, descr)?
         }
@@ -46,7 +46,7 @@ pub fn multiply_arrays<'py>(
     Ok(unsafe { product.run(a.py()) }?.then_some(out))
 }
 
-/// `None` for anything but an aligned array of native floats. A subclass may carry more than those.
+/// `None` for anything but an aligned array of native numbers. A subclass may carry more than those.
 fn describe(object: &Bound<'_, PyAny>, is_output: bool) -> PyResult<Option<Strided>> {
     let Ok(array) = object.cast_exact::<PyUntypedArray>() else { return Ok(None) };
     // SAFETY: the object is an array.
@@ -58,30 +58,40 @@ fn describe(object: &Bound<'_, PyAny>, is_output: bool) -> PyResult<Option<Strid
     let (origin, shift) = (fields.data as usize, dtype.size().trailing_zeros());
     let axes = array.shape().iter().zip(array.strides());
     let steps = axes.clone().filter(|&(&len, _)| len > 1).map(|(_, stride)| stride.unsigned_abs());
-    if steps.fold(origin, |bits, step| bits | step).trailing_zeros() < shift && !array.is_empty() {
+    let has_whole_steps = steps.fold(0, |bits, step| bits | step).trailing_zeros() >= shift;
+    if !(has_whole_steps && origin & (dtype.part().size() - 1) == 0 || array.is_empty()) {
         return Ok(None);
     }
     Strided::new(origin, dtype, axes.map(|(&len, &stride)| (len, stride >> shift))).map(Some)
 }
 
 fn element_type(descr: &Bound<'_, PyArrayDescr>) -> PyResult<Option<DType>> {
-    const HALF: c_int = NPY_TYPES::NPY_HALF as c_int;
-    const FLOAT: c_int = NPY_TYPES::NPY_FLOAT as c_int;
-    const DOUBLE: c_int = NPY_TYPES::NPY_DOUBLE as c_int;
-    const LONG_DOUBLE: c_int = NPY_TYPES::NPY_LONGDOUBLE as c_int;
-    Ok(match descr.num() {
-        _ if descr.is_native_byteorder() == Some(false) => None,
-        HALF => Some(DType::F16),
-        FLOAT => Some(DType::F32),
-        DOUBLE => Some(DType::F64),
-        LONG_DOUBLE if descr.itemsize() == 8 => Some(DType::F64),
-        _ => {
-            let name = descr.typeobj().name()?;
-            let is_it =
-                |dtype: &DType| name == dtype.numpy_name() && descr.itemsize() == dtype.size();
-            DType::ALL.iter().copied().find(is_it)
-        }
-    })
+    if descr.is_native_byteorder() == Some(false) {
+        return Ok(None);
+    }
+    // The types of `ml_dtypes` are told apart only by their names.
+    if descr.num() > NPY_TYPES::NPY_HALF as c_int {
+        let name = descr.typeobj().name()?;
+        let is_it = |dtype: &DType| name == dtype.numpy_name() && descr.itemsize() == dtype.size();
+        return Ok(DType::ALL.iter().copied().find(is_it));
+    }
+    Ok(Some(match (descr.kind(), descr.itemsize()) {
+        (b'f', 2) => DType::F16,
+        (b'f', 4) => DType::F32,
+        (b'f', 8) => DType::F64,
+        (b'c', 8) => DType::C64,
+        (b'c', 16) => DType::C128,
+        (b'i', 1) => DType::I8,
+        (b'i', 2) => DType::I16,
+        (b'i', 4) => DType::I32,
+        (b'i', 8) => DType::I64,
+        (b'u', 1) => DType::U8,
+        (b'u', 2) => DType::U16,
+        (b'u', 4) => DType::U32,
+        (b'u', 8) => DType::U64,
+        (b'b', 1) => DType::Bool,
+        _ => return Ok(None),
+    }))
 }
 
 fn empty<'py>(shape: &[usize], descr: Bound<'py, PyArrayDescr>) -> PyResult<Bound<'py, PyAny>> {

@@ -1,9 +1,11 @@
 //! A product of arrays whose types are known only at run time.
 
-use gemmux::{Activation, AnyGemm, AnyOperand, AnyView, Device, Gemm, Precision, Result, View};
+use gemmux::{Activation, AnyGemm, AnyOperand, AnyView, Complex64, Device, Gemm};
+use gemmux::{Precision, Result, Triangle, View};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyFloat;
 
 use crate::input::Input;
 use crate::raise;
@@ -13,31 +15,37 @@ use crate::strided::Strided;
 /// Below this many multiply-adds, other threads would gain less than handing over the GIL costs.
 const TERMS_WORTH_THE_GIL: usize = 1 << 15;
 
+/// A larger integer may have been rounded on its way to an `f64`.
+const EXACT_INTEGERS: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+
 /// The keyword arguments of `gemmux.matmul`, which it passes as a tuple.
 pub struct Options {
-    pub alpha: f64,
-    pub beta: f64,
+    pub alpha: Complex64,
+    pub beta: Complex64,
     pub activation: Option<Activation>,
     pub device: Option<PyBackedStr>,
     pub precision: Precision,
+    pub triangle: Option<Triangle>,
 }
 
 impl Options {
     pub fn parse(tuple: &Bound<'_, PyAny>) -> PyResult<Self> {
         type Name = Option<PyBackedStr>;
-        let (alpha, beta, activation, device, precision): (_, _, Name, Name, PyBackedStr) =
-            tuple.extract()?;
+        type Fields<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Name, Name, PyBackedStr, Name);
+        let (alpha, beta, activation, device, precision, triangle): Fields<'_> = tuple.extract()?;
         Ok(Self {
-            alpha,
-            beta,
+            alpha: scalar(&alpha)?,
+            beta: scalar(&beta)?,
             activation: activation.map(|name| name.parse()).transpose().map_err(raise)?,
             device,
             precision: precision.parse().map_err(raise)?,
+            triangle: triangle.map(|name| name.parse()).transpose().map_err(raise)?,
         })
     }
 
-    pub fn reads_output(&self) -> bool {
-        self.beta != 0.0
+    /// Whether the output may start uninitialised.
+    pub fn overwrites_output(&self) -> bool {
+        self.beta == Complex64::ZERO && self.triangle.is_none()
     }
 
     /// The device that the caller named for arrays in host memory.
@@ -55,6 +63,11 @@ impl Options {
             ))),
         }
     }
+}
+
+/// The general conversion looks up `__complex__`, which a plain float is spared.
+pub fn scalar(number: &Bound<'_, PyAny>) -> PyResult<Complex64> {
+    number.cast_exact::<PyFloat>().map_or_else(|_| number.extract(), |it| Ok(it.value().into()))
 }
 
 /// Where all the arrays of a product are.
@@ -91,6 +104,10 @@ impl Product<'_> {
     /// # Safety
     /// As for [`Self::run`].
     pub unsafe fn attempt(&self, py: Python<'_>) -> PyResult<Result<bool>> {
+        let Options { alpha, beta, .. } = self.options;
+        if self.c.dtype.is_integer() && alpha.re.abs().max(beta.re.abs()) >= EXACT_INTEGERS {
+            return Err(PyValueError::new_err("alpha and beta of integers must be below 2^53"));
+        }
         let depth = self.a.shape().last().copied().unwrap_or(1).max(1);
         let terms = self.c.shape.iter().copied().fold(depth, usize::saturating_mul);
         // SAFETY: the caller's contract.
@@ -108,7 +125,11 @@ impl Product<'_> {
     unsafe fn multiply(&self) -> Result<bool> {
         let Self { a, b, c, bias, .. } = *self;
         let (a_type, b_type) = (a.dtype_beside(b), b.dtype_beside(a));
-        if !AnyGemm::accepts(a_type, b_type, bias.map(|bias| bias.dtype), c.dtype) {
+        // An integer beside a float is converted first, since GPUs can't read it and PyTorch has a
+        // promotion of its own.
+        if a_type.is_integer() != b_type.is_integer()
+            || !AnyGemm::accepts(a_type, b_type, bias.map(|bias| bias.dtype), c.dtype)
+        {
             return Ok(false);
         }
         // SAFETY: the caller's contract. C is written only if it is apart from the others.
@@ -116,9 +137,9 @@ impl Product<'_> {
             let bias = bias.map(|bias| self.view(bias)).transpose()?;
             (self.operand(a)?, self.operand(b)?, self.view(c)?, bias)
         };
-        let Options { alpha, beta, activation, precision, .. } = *self.options;
+        let Options { alpha, beta, activation, precision, triangle, .. } = *self.options;
         let gemm = AnyGemm::new(a, b).alpha(alpha).beta(beta).bias(bias);
-        let mut gemm = gemm.activation(activation).precision(precision);
+        let mut gemm = gemm.activation(activation).precision(precision).triangle(triangle);
         if gemm.may_overlap(&c) {
             return Ok(false);
         }
@@ -149,9 +170,9 @@ impl Product<'_> {
     /// As for [`Self::run`].
     #[inline]
     unsafe fn view(&self, array: &Strided) -> Result<AnyView<'_>> {
-        let Strided { origin, dtype, ref shape, ref strides } = *array;
+        let Strided { origin, dtype, ref shape, ref strides, is_conjugated } = *array;
         // SAFETY: the caller's contract.
-        unsafe {
+        let view = unsafe {
             match self.place {
                 Place::Host(_) => {
                     AnyView::from_raw_parts(dtype, origin as *const u8, shape, strides)
@@ -160,7 +181,8 @@ impl Product<'_> {
                     AnyView::from_cuda_ptr(stream, dtype, origin as u64, shape, strides)
                 }
             }
-        }
+        }?;
+        Ok(if is_conjugated { view.conj() } else { view })
     }
 }
 

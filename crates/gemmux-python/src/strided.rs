@@ -17,6 +17,8 @@ pub struct Strided {
     pub shape: ArrayVec<usize, MAX_RANK>,
     /// The step along each axis, in elements.
     pub strides: ArrayVec<isize, MAX_RANK>,
+    /// Whether its values are the conjugates of those in memory.
+    pub is_conjugated: bool,
 }
 
 impl Strided {
@@ -28,7 +30,7 @@ impl Strided {
     ) -> PyResult<Self> {
         check_rank(axes.len())?;
         let (shape, strides) = axes.unzip();
-        Ok(Self { origin, dtype, shape, strides })
+        Ok(Self { origin, dtype, shape, strides, is_conjugated: false })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -44,7 +46,7 @@ impl Strided {
         if self.origin == 0 && !self.is_empty() {
             return Err(no_data(role));
         }
-        if !self.origin.is_multiple_of(self.element_bytes()) {
+        if !self.origin.is_multiple_of(self.dtype.part().size()) {
             let message = format!("{role} is not aligned for {}: copy it", self.dtype);
             return Err(PyValueError::new_err(message));
         }

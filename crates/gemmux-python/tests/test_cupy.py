@@ -8,7 +8,7 @@ import gemmux
 cupy = pytest.importorskip("cupy")
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64", "complex128"])
 def test_strided_arrays_on_the_current_stream(dtype: str) -> None:
     with cupy.cuda.Stream(non_blocking=True):
         a = cupy.random.randint(-3, 4, (3, 70, 80)).astype(dtype)[:, ::-1, ::2]

@@ -36,6 +36,13 @@ def test_shapes_follow_numpy_whatever_the_blocks(a: tuple, b: tuple) -> None:
     assert_array_equal(lazy.compute(), a @ b, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint16, np.int64, np.complex64])
+def test_other_types_give_numpys_results(dtype: type) -> None:
+    a = (40 * integers(9, 11)).astype(int).astype(dtype)
+    lazy = da.from_array(a, chunks=4)
+    assert_array_equal(gemmux.dask.matmul(lazy, lazy.T).compute(), a @ a.T, strict=True)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_partial_sums_are_not_rounded(dtype: type) -> None:
     a = da.from_array(np.array([[4096, 1, -4096, 1]], dtype), chunks=2)
@@ -51,8 +58,8 @@ def test_mistakes_are_refused_before_any_work() -> None:
         gemmux.dask.matmul(x[x[0] > 0], x)
     with pytest.raises(ValueError, match="unknown precision"):
         gemmux.dask.matmul(x, x, precision="high")
-    with pytest.raises(TypeError, match="int64"):
-        gemmux.dask.matmul(x.astype(int), x.astype(int))
+    with pytest.raises(TypeError, match="object"):
+        gemmux.dask.matmul(x.astype(object), x)
 
 
 def test_a_worker_that_is_killed_part_way_loses_nothing(tmp_path: Path) -> None:

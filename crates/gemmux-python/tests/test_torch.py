@@ -96,7 +96,6 @@ def test_refusals() -> None:
     x = torch.ones(2, 2)
     for b, error, words in [
         (torch.ones(3), ValueError, "can't multiply A"),
-        (x.to(torch.complex64), TypeError, "complex64"),
         (x.to_sparse(), TypeError, "to_dense"),
         (x.to("meta"), ValueError, "on cpu and meta"),
     ]:

@@ -131,8 +131,8 @@ class Image(torch.Tensor):
     "call",
     [
         lambda: A[:2, :2] @ A[:2, :2],
-        lambda: A.long() @ A.long(),
-        lambda: (A * 1j).conj() @ (A * 1j),
+        lambda: A.bool() @ A.bool(),
+        lambda: torch.mm(A * 1j, A * 1j, out=(A * 1j).conj()),
         lambda: A.to_sparse() @ A,
         lambda: torch.addmm(A, A.to_sparse_csr(), A),
         lambda: A.as_subclass(Image) @ A,

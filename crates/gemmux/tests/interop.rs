@@ -1,7 +1,7 @@
 //! The arrays of `ndarray`, `nalgebra` and `faer` as operands and outputs.
 
 use faer::{Col, Mat, mat};
-use gemmux::{ErrorKind, Gemm, Result, Tensor, bf16, matmul};
+use gemmux::{Complex64, ErrorKind, Gemm, Operand, Result, Tensor, Triangle, bf16, matmul};
 use nalgebra::{DMatrix, DVector, Matrix2, Matrix2x3, RowDVector};
 use ndarray::{
     Array, Array0, Array1, Array2, Array4, ArrayD, ArrayRef2, ArrayView4, Axis, array, s,
@@ -105,6 +105,37 @@ fn faer_matrices_columns_and_rows() -> Result<()> {
     assert_eq!([sums[0], sums[1]], [6.0, 15.0]);
     let batch = Mat::try_from(Tensor::<f32>::zeros([2, 2, 2])?);
     assert!(batch.unwrap_err().to_string().contains("is a batch"));
+    Ok(())
+}
+
+#[test]
+fn each_crate_takes_complex_numbers_and_their_adjoint() -> Result<()> {
+    let element = |i: usize, j: usize| Complex64::new((i + 2 * j) as f64, 1.0 - (i * j) as f64);
+    let own = DMatrix::from_fn(3, 2, element);
+    let expected = own.map(|it| it.conj()).transpose() * &own;
+    assert_eq!(DMatrix::try_from(matmul((&own).into_view()?.t().conj(), &own)?)?, expected);
+
+    let own = Array2::from_shape_fn((3, 2), |(i, j)| element(i, j));
+    let gram = Array2::try_from(matmul(own.t().into_view()?.conj(), &own)?)?;
+    assert!(gram.indexed_iter().all(|(at, &it)| it == expected[at]));
+
+    let (own, mut lower) = (Mat::from_fn(3, 2, element), Mat::<Complex64>::zeros(2, 2));
+    Gemm::new(own.adjoint(), &own).triangle(Triangle::Lower).write_to(&mut lower)?;
+    assert_eq!([lower[(1, 0)], lower[(0, 1)]], [expected[(1, 0)], Complex64::ZERO]);
+    Ok(())
+}
+
+#[test]
+fn integers_wrap_and_booleans_stay_booleans() -> Result<()> {
+    let bytes = array![[100_i8, 100], [-1, 2]];
+    assert_eq!(Array2::try_from(matmul(&bytes, &bytes)?)?, array![[-84_i8, -40], [-102, -96]]);
+    let exact = Gemm::new(&bytes, &bytes).compute_as::<i32>()?;
+    assert_eq!(Matrix2::try_from(exact)?, Matrix2::new(9900, 10200, -102, -96));
+
+    let counts = Mat::from_fn(2, 2, |i, j| (i + j) as u64);
+    assert_eq!(Mat::try_from(matmul(&counts, &counts)?)?[(1, 1)], 5);
+    let edges = Matrix2::new(false, true, true, false);
+    assert_eq!(Matrix2::try_from(matmul(&edges, &edges)?)?, Matrix2::new(true, false, false, true));
     Ok(())
 }
 

@@ -25,18 +25,25 @@ pub enum Distribution {
     Spread,
 }
 
+/// The type of a number's real and imaginary parts, and how many of them it has.
+pub fn parts_of(dtype: DType) -> (DType, usize) {
+    (dtype.part(), 1 + usize::from(dtype.is_complex()))
+}
+
 pub fn rounded(dtype: DType, value: f64) -> f64 {
     let mut bytes = [0; size_of::<f64>()];
     dtype.encode(value, &mut bytes);
     dtype.decode(&bytes)
 }
 
+/// Each part of a complex number is a value.
 pub fn decoded(dtype: DType, bytes: &[u8]) -> Vec<f64> {
+    let dtype = dtype.part();
     bytes.chunks_exact(dtype.size()).map(|element| dtype.decode(element)).collect()
 }
 
 /// An endless periodic sequence of random values, of which every input is a slice. A device
-/// gets one period, and repeats it in its own memory.
+/// gets one period, and repeats it in its own memory. A complex element takes two values.
 pub struct Values {
     pub dtype: DType,
     period: Vec<f64>,
@@ -55,7 +62,7 @@ impl Values {
             let radius = (-2.0 * (1.0 - random.f64()).ln()).sqrt();
             scale * radius * (std::f64::consts::TAU * random.f64()).cos()
         };
-        Self { dtype, period: (0..PERIOD).map(|_| rounded(dtype, draw())).collect() }
+        Self { dtype, period: (0..PERIOD).map(|_| rounded(dtype.part(), draw())).collect() }
     }
 
     pub fn at(&self, index: usize) -> f64 {
@@ -71,6 +78,7 @@ impl Values {
 
     /// Sets `target` to the start of the sequence, in elements of `dtype`.
     pub fn fill(&self, dtype: DType, target: &mut [u8]) {
+        let dtype = dtype.part();
         let (period, rest) = target.split_at_mut(target.len().min(PERIOD * dtype.size()));
         for (element, &value) in period.chunks_exact_mut(dtype.size()).zip(&self.period) {
             dtype.encode(value, element);
@@ -90,13 +98,14 @@ pub struct Placement {
     a: usize,
     b: usize,
     c: usize,
+    is_syrk: bool,
 }
 
 impl Placement {
     pub fn new(shape: &Shape, copies: usize) -> Self {
         let [a, b, c] = [shape.a(), shape.b(), shape.c()]
             .map(|matrix| (shape.batch * matrix.len()).next_multiple_of(ALIGNMENT));
-        Self { copies, bias: shape.n.next_multiple_of(ALIGNMENT), a, b, c }
+        Self { copies, bias: shape.n.next_multiple_of(ALIGNMENT), a, b, c, is_syrk: shape.is_syrk }
     }
 
     /// Enough copies to fill a cache three times over, but no more than `max_copies`.
@@ -108,7 +117,7 @@ impl Placement {
     /// Where A and B start in the inputs, and C in the outputs.
     pub fn offsets(&self, copy: usize) -> [usize; 3] {
         let a = self.bias + copy * (self.a + self.b);
-        [a, a + self.a, copy * self.c]
+        [a, if self.is_syrk { a } else { a + self.a }, copy * self.c]
     }
 
     pub fn input_len(&self) -> usize {

@@ -49,7 +49,7 @@ impl Statistic {
 
 #[derive(Args)]
 pub struct Settings {
-    /// f32, f64, f16 or bf16. On the CPU, the peer of a 16-bit type is our own f32
+    /// f32, f64, f16, bf16, and on the CPU c64 or c128. There the peer of a 16-bit type is our own f32
     #[arg(long, value_delimiter = ',', default_value = "f32")]
     pub dtype: Vec<DType>,
     /// Keep these suites, such as square,model
@@ -80,6 +80,9 @@ pub struct Settings {
     /// Add a bias and apply gelu_tanh. Of the peers, only cuBLASLt does that
     #[arg(long)]
     pub epilogue: bool,
+    /// CPU: multiply each shape's smaller operand by its transpose, into the lower triangle
+    #[arg(long, conflicts_with = "epilogue")]
+    pub syrk: bool,
     /// The operands' values
     #[arg(long, value_enum, default_value = "normal")]
     pub data: Distribution,
@@ -190,8 +193,11 @@ impl Settings {
         let mut cases = Vec::new();
         for threads in thread_counts {
             for &dtype in &self.dtype {
-                let is_result = dtype.promoted(dtype) == dtype;
-                ensure!(is_result, "{dtype} has no kernels of its own: use f32, f64, f16 or bf16");
+                let is_real = matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::Bf16);
+                ensure!(
+                    is_real || dtype.is_complex() && platform == Platform::Cpu && !self.epilogue,
+                    "{dtype} can't be compared here: use f32, f64, f16 or bf16, or on the CPU c64 or c128 without an epilogue"
+                );
                 cases.extend(shapes.iter().cloned().map(|shape| Case { shape, dtype, threads }));
             }
         }
@@ -227,6 +233,10 @@ impl Settings {
             (self.suite.is_empty() || self.suite.contains(&shape.suite))
                 && (self.only.is_empty() || self.only.iter().any(|part| text.contains(part)))
         });
+        if self.syrk {
+            ensure!(on_cpu, "--syrk is only for the CPU");
+            shapes = shapes.iter().filter_map(Shape::as_syrk).collect();
+        }
         ensure!(!shapes.is_empty(), "no shape is left to measure");
         Ok(shapes)
     }
@@ -235,6 +245,7 @@ impl Settings {
     pub fn variations(&self) -> Vec<String> {
         let variations = [
             (self.precision != Precision::Accurate).then(|| self.precision.to_string()),
+            self.syrk.then(|| "syrk".into()),
             self.epilogue.then(|| "bias + gelu_tanh".into()),
             (self.data != Distribution::Normal)
                 .then(|| format!("{:?} data", self.data).to_lowercase()),

@@ -19,6 +19,9 @@ pub struct Shape {
     pub n: usize,
     pub k: usize,
     pub layout: String,
+    /// Whether B is A's transpose, and only the lower triangle of C is computed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_syrk: bool,
 }
 
 /// One matrix of a dense batch.
@@ -68,8 +71,18 @@ impl Shape {
         Matrix { rows: self.m, cols: self.n, transposed: false }
     }
 
+    /// The additions and multiplications of a real product. A complex one has four times as many.
     pub fn operations(&self) -> f64 {
-        2.0 * (self.batch * self.m * self.n) as f64 * self.k as f64
+        let twice_the_columns = if self.is_syrk { self.n + 1 } else { 2 * self.n };
+        (self.batch * self.m * twice_the_columns) as f64 * self.k as f64
+    }
+
+    /// The product of the smaller operand with its own transpose, unless that is a vector.
+    pub fn as_syrk(&self) -> Option<Self> {
+        let side = self.m.min(self.n);
+        let is_along_k = if self.m <= self.n { !self.a().transposed } else { self.b().transposed };
+        let layout = if is_along_k { "nt" } else { "tn" }.into();
+        (side > 1).then(|| Self { m: side, n: side, layout, is_syrk: true, ..self.clone() })
     }
 
     /// The number of elements in A, B and C together.
@@ -118,8 +131,8 @@ impl FromStr for Shape {
             Ok(&[batch, m, n, k]) => [batch, m, n, k],
             _ => bail!("write a shape like 64x32x16, or 8x64x32x16:nt for a batch of 8"),
         };
-        Self { suite: "given".into(), what: String::new(), batch, m, n, k, layout: layout.into() }
-            .checked()
+        let (suite, what, layout) = ("given".into(), String::new(), layout.into());
+        Self { suite, what, batch, m, n, k, layout, is_syrk: false }.checked()
     }
 }
 
@@ -140,7 +153,16 @@ pub fn random(count: usize, seed: u64, largest: usize, multiple: usize) -> Vec<S
         let range = (largest / multiple) as f64;
         let [m, n, k] = [(); 3].map(|()| range.powf(random.f64()).round() as usize * multiple);
         let layout = ["nn", "nt", "tn", "tt"][random.usize(..4)].into();
-        Shape { suite: "random".into(), what: String::new(), batch: 1, m, n, k, layout }
+        Shape {
+            suite: "random".into(),
+            what: String::new(),
+            batch: 1,
+            m,
+            n,
+            k,
+            layout,
+            is_syrk: false,
+        }
     };
     (0..count).map(shape).collect()
 }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use gemmux::{Activation, Device, Gemm, Plan, ResultOf, View, ViewMut};
+use gemmux::{Activation, Device, Gemm, Plan, ResultOf, Triangle, View, ViewMut};
 use rayon::prelude::*;
 
 use super::compare::{Call, Candidate, Fixture, OurSide};
@@ -25,6 +25,8 @@ macro_rules! with_type {
             gemmux::DType::F64 => with_type!(@ f64, $T => $body),
             gemmux::DType::F16 => with_type!(@ gemmux::f16, $T => $body),
             gemmux::DType::Bf16 => with_type!(@ gemmux::bf16, $T => $body),
+            gemmux::DType::C64 => with_type!(@ gemmux::Complex32, $T => $body),
+            gemmux::DType::C128 => with_type!(@ gemmux::Complex64, $T => $body),
             other => unreachable!("the settings refuse {other}"),
         }
     };
@@ -61,6 +63,7 @@ fn product<'a, T: ResultOf<T>>(
     operands: &Operands<'a, T>,
 ) -> Gemm<'a, T> {
     let gemm = Gemm::new(operands.a, operands.b).precision(settings.precision).on(device);
+    let gemm = gemm.triangle(settings.syrk.then_some(Triangle::Lower));
     match settings.epilogue {
         true => gemm.bias(operands.bias).activation(Activation::GeluTanh),
         false => gemm,

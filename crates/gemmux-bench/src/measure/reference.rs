@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use gemmux::{DType, Precision};
 use rayon::prelude::*;
 
-use crate::input::data::{Placement, Values, rounded};
+use crate::input::data::{Placement, Values, parts_of, rounded};
 use crate::input::shape::Shape;
 
 const SAMPLES_PER_MATRIX: usize = 256;
@@ -19,7 +19,10 @@ const GROSS_ERROR: f64 = 0.01;
 const GELU_SLOPE: f64 = 1.13;
 
 /// Exact elements of the first copy's product, the corners among them.
+///
+/// Each part of a complex element is a column of its own, and a real sum of twice as many terms.
 pub struct Reference {
+    /// The type of one part.
     dtype: DType,
     row_len: usize,
     rows: Vec<SampledRow>,
@@ -28,6 +31,8 @@ pub struct Reference {
 struct SampledRow {
     /// The row is counted over the whole batch.
     index: usize,
+    /// How many of its elements the product writes.
+    len: usize,
     samples: Vec<Sample>,
 }
 
@@ -68,7 +73,7 @@ fn dot(a: &[f64], b: &[f64]) -> [f64; 3] {
 
 impl Reference {
     pub fn new(shape: &Shape, values: &Values, precision: Precision, epilogue: bool) -> Self {
-        let dtype = values.dtype;
+        let (dtype, parts) = parts_of(values.dtype);
         let eps = if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
         let narrowed = dtype == DType::F32 && precision == Precision::Fast;
         let bound = (shape.k + 8) as f64 * eps + if narrowed { 2.0_f64.powi(-9) } else { 0.0 };
@@ -83,7 +88,16 @@ impl Reference {
             Sample { col, exact, promised_error, gross_error }
         };
         let along_k = |start: usize, step: usize| -> Vec<f64> {
-            (0..shape.k).map(|index| values.at(start + index * step)).collect()
+            let at = |index: usize| (start + index / parts * step) * parts + index % parts;
+            (0..shape.k * parts).map(|index| values.at(at(index))).collect()
+        };
+        // What the values of A's row are multiplied by, for each part of the result.
+        let factors = |col: usize, b: Vec<f64>| match b.as_chunks() {
+            (pairs, _) if parts == 2 => vec![
+                (2 * col, pairs.iter().flat_map(|&[re, im]| [re, -im]).collect()),
+                (2 * col + 1, pairs.iter().flat_map(|&[re, im]| [im, re]).collect()),
+            ],
+            _ => vec![(col, b)],
         };
 
         let [a_start, b_start, _] = Placement::new(shape, 1).offsets(0);
@@ -94,12 +108,16 @@ impl Reference {
         for matrix in spread(shape.batch, 3, &mut random) {
             let (a, b) = (a_start + matrix * shape.a().len(), b_start + matrix * shape.b().len());
             let cols = spread(shape.n, SAMPLES_PER_MATRIX / row_count, &mut random);
-            let cols: Vec<_> =
-                cols.into_par_iter().map(|col| (col, along_k(b + col * b_col, b_row))).collect();
+            let cols: Vec<_> = cols
+                .into_par_iter()
+                .flat_map(|col| factors(col, along_k(b + col * b_col, b_row)))
+                .collect();
             rows.par_extend(spread(shape.m, row_count, &mut random).into_par_iter().map(|row| {
                 let a = along_k(a + row * a_row, a_col);
-                let samples = cols.iter().map(|(col, b)| sample(*col, dot(&a, b))).collect();
-                SampledRow { index: matrix * shape.m + row, samples }
+                let len = if shape.is_syrk { row + 1 } else { shape.n };
+                let written = cols.iter().filter(|(col, _)| *col < len * parts);
+                let samples = written.map(|(col, b)| sample(*col, dot(&a, b))).collect();
+                SampledRow { index: matrix * shape.m + row, len, samples }
             }));
         }
         Self { dtype, row_len: shape.n, rows }
@@ -112,8 +130,8 @@ impl Reference {
         held_to_promise: bool,
     ) -> Result<f64> {
         let (mut error_squares, mut exact_squares) = (0.0, 0.0);
-        for SampledRow { index, samples } in &self.rows {
-            let row = read(index * self.row_len..(index + 1) * self.row_len)?;
+        for SampledRow { index, len, samples } in &self.rows {
+            let row = read(index * self.row_len..index * self.row_len + len)?;
             if let Some(col) = row.iter().position(|value| value.is_nan()) {
                 anyhow::bail!("wrong result: row {index}, column {col} is NaN or was not written");
             }

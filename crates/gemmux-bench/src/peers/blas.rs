@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use gemmux::{DType, Element};
+use gemmux::{Complex32, Complex64, DType};
 
 use super::library::Library;
 use crate::fixtures::host::HostFixture;
@@ -11,6 +11,7 @@ use crate::measure::compare::Candidate;
 use crate::measure::message::Message;
 
 const ROW_MAJOR: c_int = 101;
+const LOWER: c_int = 122;
 
 /// Each peer's file names. MKL makes its symbols global, so it comes after the others are bound:
 /// BLIS's CBLAS would call MKL's `sgemm_` instead of its own.
@@ -20,19 +21,22 @@ const PEERS: [(&str, &[&str]); 3] = [
     ("mkl", &["libmkl_rt.so.3", "libmkl_rt.so.2"]),
 ];
 
+// `S` is the type of alpha and beta: a real number, or a reference to a complex one.
 #[rustfmt::skip]
-type Gemm<T> = unsafe extern "C" fn(
+type Gemm<T, S> = unsafe extern "C" fn(
     c_int, c_int, c_int, c_int, c_int, c_int,
-    T, *const T, c_int, *const T, c_int, T, *mut T, c_int,
+    S, *const T, c_int, *const T, c_int, S, *mut T, c_int,
 );
 #[rustfmt::skip]
-type Gemv<T> = unsafe extern "C" fn(
-    c_int, c_int, c_int, c_int, T, *const T, c_int, *const T, c_int, T, *mut T, c_int,
+type Gemv<T, S> = unsafe extern "C" fn(
+    c_int, c_int, c_int, c_int, S, *const T, c_int, *const T, c_int, S, *mut T, c_int,
 );
+type Syrk<T, S> =
+    unsafe extern "C" fn(c_int, c_int, c_int, c_int, c_int, S, *const T, c_int, S, *mut T, c_int);
 #[rustfmt::skip]
-type GemmBatchStrided<T> = unsafe extern "C" fn(
+type GemmBatchStrided<T, S> = unsafe extern "C" fn(
     c_int, c_int, c_int, c_int, c_int, c_int,
-    T, *const T, c_int, c_int, *const T, c_int, c_int, T, *mut T, c_int, c_int, c_int,
+    S, *const T, c_int, c_int, *const T, c_int, c_int, S, *mut T, c_int, c_int, c_int,
 );
 #[rustfmt::skip]
 type GemmBatch<T> = unsafe extern "C" fn(
@@ -99,19 +103,23 @@ impl Blas {
         }
     }
 
-    /// The fixture must hold f32 or f64.
+    /// The fixture must hold one of BLAS's four types.
     pub fn candidates<'a>(&self, fixture: &'a HostFixture) -> Vec<Candidate<'a>> {
         match fixture.dtype {
-            DType::F64 => self.calls::<f64>(fixture, 'd'),
-            _ => self.calls::<f32>(fixture, 's'),
+            DType::C128 => self.calls(fixture, 'z', &[Complex64::ONE, Complex64::ZERO], |it| it),
+            DType::C64 => self.calls(fixture, 'c', &[Complex32::ONE, Complex32::ZERO], |it| it),
+            DType::F64 => self.calls(fixture, 'd', &[1.0_f64, 0.0], |&it| it),
+            _ => self.calls(fixture, 's', &[1.0_f32, 0.0], |&it| it),
         }
     }
 
     #[rustfmt::skip]
-    fn calls<'a, T: Element + From<f32>>(
+    fn calls<'a, T, S: Copy + 'static>(
         &self,
         fixture: &'a HostFixture,
         letter: char,
+        [alpha, beta]: &'static [T; 2],
+        as_scalar: fn(&'static T) -> S,
     ) -> Vec<Candidate<'a>> {
         let shape = &fixture.shape;
         let [batch, m, n, k] = [shape.batch, shape.m, shape.n, shape.k].map(|size| size as c_int);
@@ -119,7 +127,7 @@ impl Blas {
         let [a_op, b_op, _] = matrices.map(|matrix| operation(matrix.transposed));
         let [lda, ldb, ldc] = matrices.map(|matrix| matrix.leading() as c_int);
         let steps = matrices.map(|matrix| c_int::try_from(matrix.len()).ok().filter(|_| batch > 1));
-        let (one, zero) = (T::from(1.0), T::from(0.0));
+        let (one, zero) = (as_scalar(alpha), as_scalar(beta));
         let name = |call: &str| format!("{} {call}", self.name);
         let symbol = |call: &str| format!("cblas_{letter}{call}");
         let mut candidates = Vec::new();
@@ -127,7 +135,16 @@ impl Blas {
         // SAFETY: the types are those of CBLAS with 32-bit integers, and the fixture holds dense
         // operands of these sizes at its pointers.
         unsafe {
-            if let Some(gemm) = self.function::<Gemm<T>>(&symbol("gemm")) {
+            if shape.is_syrk {
+                let syrk = self.function::<Syrk<T, S>>(&symbol("syrk"));
+                return Vec::from_iter(syrk.map(|syrk| Candidate::new(name("syrk"), fixture, move |_| {
+                    for (a, _, c) in (0..shape.batch).map(|index| fixture.pointers(index)) {
+                        syrk(ROW_MAJOR, LOWER, a_op, n, k, one, a, lda, zero, c, ldc);
+                    }
+                    Ok(())
+                })));
+            }
+            if let Some(gemm) = self.function::<Gemm<T, S>>(&symbol("gemm")) {
                 candidates.push(Candidate::new(self.name.into(), fixture, move |_| {
                     for (a, b, c) in (0..shape.batch).map(|index| fixture.pointers(index)) {
                         gemm(ROW_MAJOR, a_op, b_op, m, n, k, one, a, lda, b, ldb, zero, c, ldc);
@@ -136,7 +153,7 @@ impl Blas {
                 }));
             }
             if let Some(form) = shape.as_matrix_vector()
-                && let Some(gemv) = self.function::<Gemv<T>>(&symbol("gemv"))
+                && let Some(gemv) = self.function::<Gemv<T, S>>(&symbol("gemv"))
             {
                 let (rows, cols) = (form.stored_rows as c_int, form.stored_cols as c_int);
                 let op = operation(form.transposed);
@@ -149,7 +166,7 @@ impl Blas {
                 }));
             }
             if let [Some(a_step), Some(b_step), Some(c_step)] = steps
-                && let Some(gemm) = self.function::<GemmBatchStrided<T>>(&symbol("gemm_batch_strided"))
+                && let Some(gemm) = self.function::<GemmBatchStrided<T, S>>(&symbol("gemm_batch_strided"))
             {
                 candidates.push(Candidate::new(name("strided"), fixture, move |_| {
                     let (a, b, c) = fixture.pointers(0);
@@ -166,7 +183,7 @@ impl Blas {
                 candidates.push(Candidate::new(name("batch"), fixture, move |_| {
                     gemm(
                         ROW_MAJOR, &a_op, &b_op, &m, &n, &k,
-                        &one, a.as_ptr(), &lda, b.as_ptr(), &ldb, &zero, c.as_ptr(), &ldc, 1, &batch,
+                        alpha, a.as_ptr(), &lda, b.as_ptr(), &ldb, beta, c.as_ptr(), &ldc, 1, &batch,
                     );
                     Ok(())
                 }));

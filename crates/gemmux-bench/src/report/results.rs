@@ -77,7 +77,8 @@ impl Row {
     }
 
     pub(super) fn gigaflops(&self, measurement: &Measurement) -> f64 {
-        self.shape.operations() / measurement.seconds / 1e9
+        let is_complex = self.dtype.parse().is_ok_and(gemmux::DType::is_complex);
+        self.shape.operations() * if is_complex { 4.0 } else { 1.0 } / measurement.seconds / 1e9
     }
 }
 

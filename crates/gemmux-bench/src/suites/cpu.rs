@@ -7,7 +7,7 @@ use gemmux::{DType, Device};
 
 use super::cpu_limit;
 use crate::fixtures::host::HostFixture;
-use crate::input::data::Values;
+use crate::input::data::{Values, parts_of};
 use crate::input::settings::{Case, Settings};
 use crate::measure::compare::{Candidate, compare};
 use crate::measure::message::{Message, send_row};
@@ -85,8 +85,10 @@ impl Suite<'_> {
         let our_side = fixture.our_side(device, settings)?;
         let mut row = compare(case, settings, values, our_side, peers)?;
 
-        let lanes = if case.dtype == DType::F64 { 0.5 } else { 1.0 };
-        let computing = self.peak.map(|peak| case.shape.operations() / (peak * lanes));
+        let (part, parts) = parts_of(case.dtype);
+        let lanes = if part == DType::F64 { 0.5 } else { 1.0 };
+        let operations = case.shape.operations() * (parts * parts) as f64;
+        let computing = self.peak.map(|peak| operations / (peak * lanes));
         let moving = cpu_limit::seconds_to_read(case.shape.elements() * case.dtype.size());
         row.limit_seconds = computing.map(|computing| computing.max(moving));
         Ok(row)

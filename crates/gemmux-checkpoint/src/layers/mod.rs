@@ -97,7 +97,7 @@ pub(crate) fn recognise(mut tensors: Tensors, config: &Map<String, Value>) -> Ve
 /// A tensor that belongs to no layer that was recognised.
 fn plain(name: &str, tensor: &Stored, all: &Tensors, settings: &Value) -> Entry {
     let Stored { dtype: stored, shape, span } = tensor.clone();
-    let dtype = tensor.float_type();
+    let dtype = tensor.element_type();
     let format = dtype.map_or_else(|| stored.to_string().to_lowercase(), |it| it.name().into());
     let info = TensorInfo { name: name.into(), shape, format, bytes: span.len() };
     let scales = || {
@@ -118,8 +118,7 @@ fn plain(name: &str, tensor: &Stored, all: &Tensors, settings: &Value) -> Entry 
         )),
         (None, Some(dtype)) => Content::Dense(dtype, span),
         (None, None) => {
-            let floats = DType::ALL.iter().filter(|dtype| dtype.is_real_float());
-            let known = Vec::from_iter(floats.map(|dtype| dtype.safetensors_name()));
+            let known = Vec::from_iter(DType::ALL.iter().map(|dtype| dtype.safetensors_name()));
             Content::Unsupported(format!(
                 "its type is {stored}, and not one of {}",
                 known.join(", ")

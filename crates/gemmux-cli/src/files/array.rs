@@ -33,10 +33,10 @@ enum Elements {
 
 /// A copy in the host's byte order, in a temporary file since it may not fit in memory.
 fn converted(bytes: &[u8], header: &Header) -> Result<Mmap> {
-    let mut copy = tempfile::tempfile()?;
+    let (mut copy, part) = (tempfile::tempfile()?, header.dtype.part().size());
     for mut piece in bytes.chunks(1 << 20).map(<[u8]>::to_vec) {
         if header.is_big_endian {
-            piece.chunks_exact_mut(header.dtype.size()).for_each(<[u8]>::reverse);
+            piece.chunks_exact_mut(part).for_each(<[u8]>::reverse);
         }
         copy.write_all(&piece)?;
     }

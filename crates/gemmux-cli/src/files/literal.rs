@@ -3,12 +3,12 @@
 use anyhow::{Result, anyhow, ensure};
 use py_literal::Value;
 
-/// An array of floats has 2. The parser's time doubles with each that is nested.
+/// An array of numbers has 2. The parser's time doubles with each that is nested.
 const MAX_BRACKETS: usize = 10;
 
 pub(super) fn parse(text: &str) -> Result<Value> {
     let (plain, brackets) = simplified(text);
-    ensure!(brackets <= MAX_BRACKETS, "its type is a record, not float16, float32 or float64");
+    ensure!(brackets <= MAX_BRACKETS, "its type is a record, not a number");
     // The parser's own message is a drawing of several lines, which quotes the text unescaped.
     plain.trim().parse().map_err(|_| anyhow!("its header is damaged: {:?}", text.trim()))
 }

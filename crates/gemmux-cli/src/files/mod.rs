@@ -30,7 +30,7 @@ const _: () = assert!(cfg!(target_endian = "little"), "files are written in the 
 type Fill<'a> = &'a mut dyn FnMut(&mut dyn Write) -> Result<()>;
 
 /// `FILE.npy`, or a checkpoint with an optional `:NAME`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Location {
     path: PathBuf,
     format: Format,
@@ -86,7 +86,7 @@ impl Location {
 
     /// Whether the file's own readers know this type.
     pub fn can_hold(&self, dtype: DType) -> bool {
-        npy::is_native(dtype) || self.format != Format::Npy
+        if self.format == Format::Npy { npy::is_native(dtype) } else { dtype != DType::C128 }
     }
 
     /// `void` is the type of an `.npy` array whose elements are bytes of no type.

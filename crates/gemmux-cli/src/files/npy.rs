@@ -10,12 +10,34 @@ use py_literal::Value;
 use super::{Fill, Header, literal};
 use crate::escape::escaped;
 
-/// The limit of `numpy.load`. An array of floats needs about 128.
+/// The limit of `numpy.load`. An array of numbers needs about 128.
 const MAX_HEADER_BYTES: usize = 10_000;
 
-/// Whether NumPy itself has this type, without `ml_dtypes`.
+/// The types that NumPy itself has, without `ml_dtypes`. Each has the letter of its kind, which is
+/// followed by its size, and then its other spellings that mean the same on every system.
+const NATIVE: [(DType, char, &[&str]); 14] = [
+    (DType::F16, 'f', &["e", "half"]),
+    (DType::F32, 'f', &["f", "single"]),
+    (DType::F64, 'f', &["d", "double", "float", "float_"]),
+    (DType::C64, 'c', &["F", "csingle"]),
+    (DType::C128, 'c', &["D", "cdouble", "complex"]),
+    (DType::I8, 'i', &["b", "byte"]),
+    (DType::I16, 'i', &["h", "short"]),
+    (DType::I32, 'i', &["i", "intc"]),
+    (DType::I64, 'i', &["q", "longlong"]),
+    (DType::U8, 'u', &["B", "ubyte"]),
+    (DType::U16, 'u', &["H", "ushort"]),
+    (DType::U32, 'u', &["I", "uintc"]),
+    (DType::U64, 'u', &["Q", "ulonglong"]),
+    (DType::Bool, 'b', &["?"]),
+];
+
+fn kind_of(dtype: DType) -> Option<char> {
+    NATIVE.iter().find(|row| row.0 == dtype).map(|row| row.1)
+}
+
 pub(super) fn is_native(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::F32 | DType::F64)
+    kind_of(dtype).is_some()
 }
 
 /// `void` is the type of an array whose header gives only the size of its elements.
@@ -72,7 +94,9 @@ fn sizes(shape: &Value) -> Option<Vec<usize>> {
 fn element(descr: &Value, void: Option<DType>) -> Result<(DType, bool)> {
     let refusal = |what: &str| {
         let descr = escaped(descr);
-        format!("its type {descr} is {what} float16, float32 or float64: convert it with astype")
+        format!(
+            "its type {descr} is {what} a number that gemmux multiplies: convert it with astype"
+        )
     };
     let text = match descr {
         Value::String(text) => text,
@@ -88,12 +112,17 @@ fn element(descr: &Value, void: Option<DType>) -> Result<(DType, bool)> {
     };
     let code = text.strip_prefix(['<', '>', '=', '|']).unwrap_or(text);
     let width = |kind| code.strip_prefix(kind)?.parse::<usize>().ok();
-    let dtype = match (text.as_str(), code, width('f')) {
-        ("float16" | "half", ..) | (_, "e", _) | (.., Some(2)) => DType::F16,
-        ("float32" | "single", ..) | (_, "f", _) | (.., Some(4)) => DType::F32,
-        ("float64" | "double" | "float" | "float_", ..) | (_, "d", _) | (.., Some(8)) => DType::F64,
+    let native = NATIVE.iter().find(|&&(dtype, kind, spellings)| {
+        // Only a letter may follow a byte order.
+        let is_spelt = |it: &&str| *it == if it.len() == 1 { code } else { text };
+        width(kind) == Some(dtype.size())
+            || text == dtype.numpy_name()
+            || spellings.iter().any(is_spelt)
+    });
+    let dtype = match (text.as_str(), native) {
+        (_, Some(&(dtype, ..))) => dtype,
         // NumPy saves the bfloat16 of ml_dtypes as a void with a byte order, which true voids lack.
-        ("bfloat16" | "<V2" | ">V2", ..) => DType::Bf16,
+        ("bfloat16" | "<V2" | ">V2", _) => DType::Bf16,
         // It saves 8-bit floats as `V1` or `f1`, neither of which says which format they have.
         _ => match width('V').or(width('f')) {
             Some(size @ (1 | 2)) => void.filter(|void| void.size() == size).with_context(|| {
@@ -117,7 +146,9 @@ pub(super) fn write(
     shape: &[usize],
     fill: Fill<'_>,
 ) -> Result<()> {
-    let descr = npyz::DType::Plain(format!("<f{}", dtype.size()).parse()?);
+    let kind = kind_of(dtype).with_context(|| format!("NumPy has no {dtype}"))?;
+    let order = if dtype.size() == 1 { '|' } else { '<' };
+    let descr = npyz::DType::Plain(format!("{order}{kind}{}", dtype.size()).parse()?);
     let shape = Vec::from_iter(shape.iter().map(|&len| len as u64));
     let header = WriteOptions::new_header_only().dtype(descr).shape(&shape);
     fill(header.writer(out).write_header_only()?)

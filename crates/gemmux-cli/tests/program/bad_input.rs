@@ -77,13 +77,17 @@ fn text_from_a_file_is_escaped() {
 #[test]
 fn types() {
     let folder = Folder::new();
-    for (file, descr) in
-        [("int64", "<i8"), ("complex", "<c8"), ("objects", "|O"), ("records", "'x'")]
-    {
+    for (file, descr) in [("objects", "|O"), ("records", "'x'")] {
         let file = format!("a-{file}.npy");
         folder.fails(&format!("multiply {file} b.npy"), &[&file, descr, "astype"]);
     }
-    folder.fails("multiply a.npy b.safetensors:position_ids", &["b.safetensors", "I64"]);
+    let integers = "multiply a-int64.npy a-int64.npy --transpose-b";
+    folder.fails(&format!("{integers} --alpha 0.5"), &["must be integers, not 0.5"]);
+    folder.fails(&format!("{integers} --alpha 9007199254740993"), &["below 2^53"]);
+    folder.fails("multiply a.npy b.npy --alpha 1+2j", &["must be real"]);
+    folder.fails("multiply a.npy b.npy --triangle upper", &["only square matrices"]);
+    let complex = "multiply a-complex.npy b.safetensors:f64";
+    folder.fails(&format!("{complex} -o c.safetensors"), &["safetensors has no c128"]);
     folder.fails("multiply a-f16.npy b.npy --output-dtype f16", &["must be f32, not f16"]);
     folder.fails("multiply a.npy b.npy --bias b.safetensors:f64", &[":f64 is f64", "added in f32"]);
     folder.fails("multiply a.npy b.npy --output-dtype f16", &["must be f32, not f16"]);

@@ -2,9 +2,12 @@
 
 use std::ffi::c_int;
 
+use gemmux::{Complex64, DType, Triangle};
+
 use super::gemm::{Argument, Gemm};
 use super::gemv::Gemv;
-use super::{Call, Illegal};
+use super::triangular::{Routine, Triangular};
+use super::{Blas, Call, Illegal, Int, Operation, Serve};
 
 #[inline]
 fn is_row_major(layout: c_int) -> Result<bool, Illegal> {
@@ -15,14 +18,13 @@ fn is_row_major(layout: c_int) -> Result<bool, Illegal> {
     }
 }
 
-/// Conjugating a real matrix changes nothing. OpenBLAS accepts 114, `CblasConjNoTrans`.
+/// OpenBLAS accepts 114, `CblasConjNoTrans`.
 #[inline]
-fn transposes(transpose: c_int, position: c_int) -> Result<bool, Illegal> {
-    match transpose {
-        111 | 114 => Ok(false),
-        112 | 113 => Ok(true),
-        _ => Err(Illegal::at(position)),
-    }
+fn operation(transpose: c_int) -> Option<Operation> {
+    (111..=114).contains(&transpose).then_some(Operation {
+        is_transposed: matches!(transpose, 112 | 113),
+        is_conjugated: transpose >= 113,
+    })
 }
 
 /// A layout or a transpose as one byte of a key. Every value that doesn't fit is illegal, as is 0.
@@ -35,7 +37,8 @@ pub fn mode_byte(mode: c_int) -> u8 {
 #[inline]
 pub fn check_gemm([layout, transa, transb]: [c_int; 3], gemm: Gemm, is_batched: bool) -> Call {
     let is_row_major = is_row_major(layout)?;
-    let gemm = gemm.with_transposes([transposes(transa, 2)?, transposes(transb, 3)?]);
+    let a = operation(transa).ok_or(Illegal::at(2))?;
+    let gemm = gemm.with_operations([a, operation(transb).ok_or(Illegal::at(3))?]);
     let illegal = |passed: Argument, found: Argument| match is_batched {
         // The reference's handler takes any name with `gemm` in it for `cblas_dgemm`, and would swap
         // the wrong numbers, so it is given the true position.
@@ -53,7 +56,7 @@ pub fn check_gemm([layout, transa, transb]: [c_int; 3], gemm: Gemm, is_batched: 
 #[inline]
 pub fn check_gemv([layout, trans]: [c_int; 2], gemv: Gemv) -> Call {
     let is_row_major = is_row_major(layout)?;
-    let gemv = gemv.with_transpose(transposes(trans, 2)?);
+    let gemv = gemv.with_operation(operation(trans).ok_or(Illegal::at(2))?);
     if is_row_major {
         gemv.transposed().check().map_err(|found| Illegal {
             position: found.transposed() as c_int + 1,
@@ -64,63 +67,110 @@ pub fn check_gemv([layout, trans]: [c_int; 2], gemv: Gemv) -> Call {
     }
 }
 
+/// Serves a routine that updates one triangle. `integers` are n, k and the leading dimensions.
+///
+/// # Safety
+/// The arguments must be as the reference BLAS describes them.
+pub unsafe fn serve_triangular(
+    (blas, serve): (&'static Blas, Serve),
+    (routine, dtype): (Routine, DType),
+    modes @ [layout, uplo, transa, transb]: [c_int; 4],
+    integers: [Int; 5],
+    scalars: [Complex64; 2],
+    origins: [usize; 3],
+) -> Option<()> {
+    let [n, k, lda, ldb, ldc] = integers.map(|integer| blas.integer(integer));
+    let integers = [n, n, k, lda, ldb, ldc];
+    let check = |origins| {
+        let triangle = match uplo {
+            121 => Some(Triangle::Upper),
+            122 => Some(Triangle::Lower),
+            _ => None,
+        };
+        let (is_row_major, operations) = (is_row_major(layout)?, [transa, transb].map(operation));
+        let gemm = Gemm::single(dtype, integers, scalars, origins);
+        let call = Triangular { routine, is_row_major, triangle, operations, gemm };
+        call.check().map_err(|position| Illegal::at(position + 1))
+    };
+    crate::serve_or_repeat!(blas, serve, modes.map(mode_byte), integers, scalars, origins, check)
+}
+
+/// Exports one C routine. It receives alpha and beta as `$scalar`, `$floats` of them in registers.
 #[doc(hidden)]
 #[macro_export]
-macro_rules! cblas_routines {
-    ($type:ty, $learn:expr, $serve:path, $gemm:expr, $batch:expr, $gemv:expr) => {
-        const _: () = {
-            use std::ffi::c_int;
-
-            use gemmux::{DType, Element};
-            use $crate::blas::cblas::{check_gemm, check_gemv, mode_byte};
-            use $crate::blas::gemm::Gemm;
-            use $crate::blas::gemv::Gemv;
-            use $crate::blas::{Blas, Int};
-            use $crate::{Lookup, export, serve_or_repeat};
-
-            const DTYPE: DType = <$type>::DTYPE;
-
-            export!($gemm, Lookup::Plain, Blas = $learn, floats: 2, fn(
-                layout: c_int, transa: c_int, transb: c_int, m: Int, n: Int, k: Int,
-                alpha: $type, a: *const $type, lda: Int, b: *const $type, ldb: Int,
-                beta: $type, c: *const $type, ldc: Int,
-            ) -> (), |blas| {
-                let (modes, scalars) = ([layout, transa, transb], [alpha.into(), beta.into()]);
-                let integers = [m, n, k, lda, ldb, ldc].map(|integer| blas.integer(integer));
-                serve_or_repeat!(
-                    blas, $serve, modes.map(mode_byte), integers, scalars, [a, b, c],
-                    move |at| check_gemm(modes, Gemm::single(DTYPE, integers, scalars, at), false)
-                )
-            });
-
-            export!($batch, Lookup::Plain, Blas = $learn, floats: 2, fn(
-                layout: c_int, transa: c_int, transb: c_int, m: Int, n: Int, k: Int,
-                alpha: $type, a: *const $type, lda: Int, stridea: Int,
-                b: *const $type, ldb: Int, strideb: Int,
-                beta: $type, c: *const $type, ldc: Int, stridec: Int, batch_size: Int,
-            ) -> (), |blas| {
-                let integers = [m, n, k, lda, ldb, ldc].map(|integer| blas.integer(integer));
-                let origins = [a, b, c].map(|origin| origin as usize);
-                let mut gemm = Gemm::single(DTYPE, integers, [alpha.into(), beta.into()], origins);
+macro_rules! cblas_routine {
+    (gemm, $name:expr, [$dtype:ident, $scalar:ty, $floats:literal], [$learn:expr, $serve:path]) => {
+        export!($name, Lookup::Plain, Blas = $learn, floats: $floats, fn(
+            layout: c_int, transa: c_int, transb: c_int, m: Int, n: Int, k: Int,
+            alpha: $scalar, a: usize, lda: Int, b: usize, ldb: Int, beta: $scalar, c: usize, ldc: Int,
+        ) -> (), |blas| {
+            // SAFETY: the program passes arguments as the reference BLAS describes them.
+            let (modes, scalars) = ([layout, transa, transb], unsafe { [alpha.value(), beta.value()] });
+            let integers = [m, n, k, lda, ldb, ldc].map(|integer| blas.integer(integer));
+            serve_or_repeat!(
+                blas, $serve, [layout, transa, transb, 0].map(cblas::mode_byte), integers, scalars, [a, b, c],
+                move |at| cblas::check_gemm(modes, Gemm::single(DType::$dtype, integers, scalars, at), false)
+            )
+        });
+    };
+    (batch, $name:expr, [$dtype:ident, $scalar:ty, $floats:literal], [$learn:expr, $serve:path]) => {
+        export!($name, Lookup::Plain, Blas = $learn, floats: $floats, fn(
+            layout: c_int, transa: c_int, transb: c_int, m: Int, n: Int, k: Int,
+            alpha: $scalar, a: usize, lda: Int, stridea: Int, b: usize, ldb: Int, strideb: Int,
+            beta: $scalar, c: usize, ldc: Int, stridec: Int, batch_size: Int,
+        ) -> (), |blas| {
+            let integers = [m, n, k, lda, ldb, ldc].map(|integer| blas.integer(integer));
+            // SAFETY: the program passes each product's arguments as for `gemm`.
+            unsafe {
+                let mut gemm = Gemm::single(DType::$dtype, integers, [alpha.value(), beta.value()], [a, b, c]);
                 gemm.batch_size = blas.integer(batch_size);
                 for (operand, stride) in gemm.operands.iter_mut().zip([stridea, strideb, stridec]) {
                     operand.stride = blas.integer(stride);
                 }
-                // SAFETY: the program passes each product's arguments as for `gemm`.
-                unsafe { $serve(blas, check_gemm([layout, transa, transb], gemm, true)) }.result()
-            });
-
-            export!($gemv, Lookup::Plain, Blas = $learn, floats: 2, fn(
-                layout: c_int, trans: c_int, m: Int, n: Int, alpha: $type, a: *const $type, lda: Int,
-                x: *const $type, incx: Int, beta: $type, y: *const $type, incy: Int,
-            ) -> (), |blas| {
-                let scalars = [alpha.into(), beta.into()];
-                let integers = [m, n, 0, lda, incx, incy].map(|integer| blas.integer(integer));
-                serve_or_repeat!(
-                    blas, $serve, [layout, trans, 0].map(mode_byte), integers, scalars, [a, x, y],
-                    move |at| check_gemv([layout, trans], Gemv::single(DTYPE, integers, scalars, at))
+                $serve(blas, cblas::check_gemm([layout, transa, transb], gemm, true)).result()
+            }
+        });
+    };
+    (gemv, $name:expr, [$dtype:ident, $scalar:ty, $floats:literal], [$learn:expr, $serve:path]) => {
+        export!($name, Lookup::Plain, Blas = $learn, floats: $floats, fn(
+            layout: c_int, trans: c_int, m: Int, n: Int, alpha: $scalar, a: usize, lda: Int,
+            x: usize, incx: Int, beta: $scalar, y: usize, incy: Int,
+        ) -> (), |blas| {
+            // SAFETY: the program passes arguments as the reference BLAS describes them.
+            let scalars = unsafe { [alpha.value(), beta.value()] };
+            let integers = [m, n, 0, lda, incx, incy].map(|integer| blas.integer(integer));
+            serve_or_repeat!(
+                blas, $serve, [layout, trans, 0, 0].map(cblas::mode_byte), integers, scalars, [a, x, y],
+                move |at| cblas::check_gemv([layout, trans], Gemv::single(DType::$dtype, integers, scalars, at))
+            )
+        });
+    };
+    (Gemmt, $name:expr, [$dtype:ident, $scalar:ty, $floats:literal], [$learn:expr, $serve:path]) => {
+        export!($name, Lookup::Plain, Blas = $learn, floats: $floats, fn(
+            layout: c_int, uplo: c_int, transa: c_int, transb: c_int, n: Int, k: Int,
+            alpha: $scalar, a: usize, lda: Int, b: usize, ldb: Int, beta: $scalar, c: usize, ldc: Int,
+        ) -> (), |blas| {
+            // SAFETY: the program passes arguments as the reference BLAS describes them.
+            unsafe {
+                cblas::serve_triangular(
+                    (blas, $serve), (Routine::Gemmt, DType::$dtype), [layout, uplo, transa, transb],
+                    [n, k, lda, ldb, ldc], [alpha.value(), beta.value()], [a, b, c],
                 )
-            });
-        };
+            }
+        });
+    };
+    ($rank_k:ident, $name:expr, [$dtype:ident, $scalar:ty, $floats:literal], [$learn:expr, $serve:path]) => {
+        export!($name, Lookup::Plain, Blas = $learn, floats: $floats, fn(
+            layout: c_int, uplo: c_int, trans: c_int, n: Int, k: Int,
+            alpha: $scalar, a: usize, lda: Int, beta: $scalar, c: usize, ldc: Int,
+        ) -> (), |blas| {
+            // SAFETY: the program passes arguments as the reference BLAS describes them.
+            unsafe {
+                cblas::serve_triangular(
+                    (blas, $serve), (Routine::$rank_k, DType::$dtype), [layout, uplo, trans, 0],
+                    [n, k, lda, lda, ldc], [alpha.value(), beta.value()], [a, a, c],
+                )
+            }
+        });
     };
 }

@@ -2,9 +2,10 @@
 
 use std::ffi::c_int;
 
-use gemmux::DType;
+use gemmux::{Complex64, DType};
 
-use crate::{Matrices, Product};
+use super::{Operand, Operation};
+use crate::Product;
 
 /// An argument that can be illegal, in the order in which they are checked.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,55 +53,15 @@ impl Argument {
     }
 }
 
-/// A matrix argument, or a batch of them.
-#[derive(Clone, Copy)]
-pub struct Operand {
-    /// The address of the first element.
-    pub origin: usize,
-    /// Whether the product uses its transpose.
-    pub is_transposed: bool,
-    /// The leading dimension.
-    pub leading: i64,
-    /// The elements from one matrix of the batch to the next.
-    pub stride: i64,
-}
-
-impl Operand {
-    /// One matrix, as it is stored.
-    #[inline]
-    pub fn new(origin: usize, leading: i64) -> Self {
-        Self { origin, is_transposed: false, leading, stride: 0 }
-    }
-
-    /// A batch with this stride.
-    #[inline]
-    #[must_use]
-    pub fn strided(self, stride: i64) -> Self {
-        Self { stride, ..self }
-    }
-
-    #[inline]
-    fn has_room_for(self, rows: i64, cols: i64) -> bool {
-        self.leading >= if self.is_transposed { cols } else { rows }.max(1)
-    }
-
-    #[inline]
-    fn matrices(self, count: i64, rows: i64, cols: i64) -> Matrices {
-        let shape = [rows as usize, cols as usize];
-        Matrices::new(self.origin, shape, self.leading as isize, self.is_transposed)
-            .repeated(count as usize, self.stride as isize)
-    }
-}
-
 /// The arguments of a `gemm`, batched or not.
 #[derive(Clone, Copy)]
 pub struct Gemm {
-    /// The type of all three operands.
+    /// The type of A and B. C has their accumulator's.
     pub dtype: DType,
     /// m, n and k.
     pub sizes: [i64; 3],
     /// alpha and beta.
-    pub scalars: [f64; 2],
+    pub scalars: [Complex64; 2],
     /// A, B and C.
     pub operands: [Operand; 3],
     /// The number of products.
@@ -112,7 +73,7 @@ impl Gemm {
     pub fn single(
         dtype: DType,
         integers: [i64; 6],
-        scalars: [f64; 2],
+        scalars: [Complex64; 2],
         [a, b, c]: [usize; 3],
     ) -> Self {
         let [m, n, k, lda, ldb, ldc] = integers;
@@ -120,11 +81,11 @@ impl Gemm {
         Self { dtype, sizes: [m, n, k], scalars, operands, batch_size: 1 }
     }
 
-    /// Applies the transposes of A and B that the call asks for.
+    /// Applies the operations of A and B that the call asks for.
     #[inline]
     #[must_use]
-    pub fn with_transposes(mut self, [a, b]: [bool; 2]) -> Self {
-        (self.operands[0].is_transposed, self.operands[1].is_transposed) = (a, b);
+    pub fn with_operations(mut self, [a, b]: [Operation; 2]) -> Self {
+        (self.operands[0].operation, self.operands[1].operation) = (a, b);
         self
     }
 

@@ -1,8 +1,8 @@
 //! The column-major matrix-vector product.
 
-use gemmux::DType;
+use gemmux::{Complex64, DType};
 
-use super::gemm::Operand;
+use super::{Operand, Operation};
 use crate::{Matrices, Product};
 
 /// An argument that can be illegal, as its place among those of `dgemv`.
@@ -30,12 +30,12 @@ impl Argument {
 /// The arguments of a `gemv`, batched or not.
 #[derive(Clone, Copy)]
 pub struct Gemv {
-    /// The type of all three operands.
+    /// The type of A and x.
     pub dtype: DType,
     /// The rows and columns of A as it is stored.
     pub sizes: [i64; 2],
     /// alpha and beta.
-    pub scalars: [f64; 2],
+    pub scalars: [Complex64; 2],
     /// A, x and y. A vector has its lowest address, and its increment as its leading dimension.
     pub operands: [Operand; 3],
     /// The number of products, which must not be negative.
@@ -47,7 +47,7 @@ impl Gemv {
     pub fn single(
         dtype: DType,
         integers: [i64; 6],
-        scalars: [f64; 2],
+        scalars: [Complex64; 2],
         [a, x, y]: [usize; 3],
     ) -> Self {
         let [m, n, _, lda, incx, incy] = integers;
@@ -55,20 +55,21 @@ impl Gemv {
         Self { dtype, sizes: [m, n], scalars, operands, batch_size: 1 }
     }
 
-    /// Applies the transpose of A, if the call asks for it.
+    /// Applies the operation of A that the call asks for.
     #[inline]
     #[must_use]
-    pub fn with_transpose(mut self, is_transposed: bool) -> Self {
-        self.operands[0].is_transposed = is_transposed;
+    pub fn with_operation(mut self, operation: Operation) -> Self {
+        self.operands[0].operation = operation;
         self
     }
 
     /// The column-major call that does what these arguments mean in row-major order.
     #[inline]
     #[must_use]
-    pub fn transposed(self) -> Self {
-        let [m, n] = self.sizes;
-        Self { sizes: [n, m], ..self }.with_transpose(!self.operands[0].is_transposed)
+    pub fn transposed(mut self) -> Self {
+        self.sizes.reverse();
+        self.operands[0].operation.is_transposed ^= true;
+        self
     }
 
     /// The product, or the first illegal argument.
@@ -84,10 +85,10 @@ impl Gemv {
         let [rows, depth] = match [m as usize, n as usize] {
             // Unlike `gemm`, an empty sum doesn't even scale the output.
             [0, _] | [_, 0] => [0, 0],
-            [m, n] if a.is_transposed => [n, m],
+            [m, n] if a.operation.is_transposed => [n, m],
             sizes => sizes,
         };
-        let matrix = Matrices::new(a.origin, [rows, depth], a.leading as isize, a.is_transposed);
+        let matrix = Matrices::new(a.origin, [rows, depth], a.leading as isize, a.operation);
         let operands = [(matrix, a), (column(x, depth, dtype), x), (column(y, rows, dtype), y)]
             .map(|(first, all)| first.repeated(batch_size as usize, all.stride as isize));
         Ok(Product::plain(dtype, scalars, operands))
@@ -100,5 +101,5 @@ fn column(vector: Operand, len: usize, dtype: DType) -> Matrices {
     let increment = vector.leading as isize;
     let elements = len.saturating_sub(1).wrapping_mul(increment.min(0).unsigned_abs());
     let origin = vector.origin.wrapping_add(elements.wrapping_mul(dtype.bits() / 8));
-    Matrices::new(origin, [len, 1], increment, true)
+    Matrices::new(origin, [1, len], increment, Operation::default()).transposed()
 }

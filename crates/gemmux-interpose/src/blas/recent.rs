@@ -8,9 +8,9 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::ptr;
 
-use gemmux::{DType, Device, Gemm, Plan, Precision, Result, ResultOf, View};
+use gemmux::{Complex32, Complex64, DType, Device, Gemm, Plan, Precision, Result, ResultOf, View};
 
-use super::{Blas, Call, Served};
+use super::{Blas, Call, Serve, Served};
 use crate::{Matrices, Product};
 
 /// Beyond this many multiply-adds, choosing a kernel is a small part of a call.
@@ -25,18 +25,24 @@ const CALLS_BEFORE_PLANNING: u32 = 16;
 /// The cache is two-way set-associative, so that an inner loop's calls seldom evict each other.
 const SETS: usize = 32;
 
-/// All of a call to `gemm` or `gemv` but its addresses.
+/// All of a call but its addresses.
 #[derive(Clone, Copy, Default)]
-pub struct Key([u64; 10]);
+pub struct Key([u64; 12]);
 
 impl Key {
-    /// `modes` are the layout and the transposes. The routine and its type go with the site's `Blas`.
+    /// `modes` are the layout, triangle and transposes. The routine and its type go with the site's `Blas`.
     #[inline]
-    pub fn new(blas: &'static Blas, modes: [u8; 3], integers: [i64; 6], scalars: [f64; 2]) -> Self {
+    pub fn new(
+        blas: &'static Blas,
+        modes: [u8; 4],
+        integers: [i64; 6],
+        scalars: [Complex64; 2],
+    ) -> Self {
         let [m, n, k, lda, ldb, ldc] = integers.map(i64::cast_unsigned);
-        let modes = u32::from_le_bytes([modes[0], modes[1], modes[2], 0]).into();
+        let modes = u32::from_le_bytes(modes).into();
         let site = ptr::from_ref(blas).addr() as u64;
-        Self([m, n, k, modes, site, lda, ldb, ldc, scalars[0].to_bits(), scalars[1].to_bits()])
+        let [alpha, beta] = scalars.map(|it| [it.re.to_bits(), it.im.to_bits()]);
+        Self([m, n, k, modes, site, lda, ldb, ldc, alpha[0], beta[0], alpha[1], beta[1]])
     }
 
     #[inline]
@@ -85,6 +91,8 @@ struct Planned {
 enum TypedPlan {
     F32(Plan<f32>),
     F64(Plan<f64>),
+    C64(Plan<Complex32>),
+    C128(Plan<Complex64>),
 }
 
 thread_local! {
@@ -121,7 +129,7 @@ pub unsafe fn serve_anew(
     key: Key,
     origins: [usize; 3],
     check: &dyn Fn([usize; 3]) -> Call,
-    serve: unsafe fn(&Blas, Call) -> Served,
+    serve: Serve,
 ) -> Option<()> {
     let call = check(origins);
     // SAFETY: the caller's contract.
@@ -171,7 +179,7 @@ impl Planned {
     ) -> Option<Self> {
         let (product, work) = (product.row_major(), product.multiply_adds());
         let is_logged = tracing::enabled!(tracing::Level::DEBUG);
-        if !(1..=MAX_PLANNED).contains(&work) || product.alpha == 0.0 || is_logged {
+        if !(1..=MAX_PLANNED).contains(&work) || product.alpha == Complex64::ZERO || is_logged {
             return None;
         }
         let span = |Matrices { shape: [_, rows, cols], strides: [_, down, across], .. }| {
@@ -184,6 +192,8 @@ impl Planned {
             match product.input {
                 DType::F32 => TypedPlan::F32(plan_on_cpu(&product, device, precision)?),
                 DType::F64 => TypedPlan::F64(plan_on_cpu(&product, device, precision)?),
+                DType::C64 => TypedPlan::C64(plan_on_cpu(&product, device, precision)?),
+                DType::C128 => TypedPlan::C128(plan_on_cpu(&product, device, precision)?),
                 _ => return None,
             }
         };
@@ -209,6 +219,8 @@ impl Planned {
             match &self.plan {
                 TypedPlan::F32(plan) => plan.run_unchecked(a as _, b as _, c as _),
                 TypedPlan::F64(plan) => plan.run_unchecked(a as _, b as _, c as _),
+                TypedPlan::C64(plan) => plan.run_unchecked(a as _, b as _, c as _),
+                TypedPlan::C128(plan) => plan.run_unchecked(a as _, b as _, c as _),
             }
         };
         self.threaded.map_or_else(run, |sizes| blas.on_its_threads(sizes, run)).ok()
@@ -222,12 +234,18 @@ unsafe fn plan_on_cpu<T: ResultOf<T>>(
     device: &Device,
     precision: Precision,
 ) -> Option<Plan<T>> {
-    let Product { alpha, a, b, beta, c, .. } = *product;
-    // SAFETY: the caller's contract.
-    let view =
-        |it: Matrices| unsafe { View::from_raw_parts(it.origin as *const T, it.shape, it.strides) };
+    let Product { alpha, a, b, beta, c, triangle, is_hermitian, .. } = *product;
+    let view = |it: Matrices| {
+        // SAFETY: the caller's contract.
+        let view = unsafe { View::from_raw_parts(it.origin as *const T, it.shape, it.strides) };
+        view.map(|view| if it.is_conjugated { view.conj() } else { view })
+    };
     let plan = || -> Result<Plan<T>> {
         let gemm = Gemm::new(view(a)?, view(b)?).alpha(alpha).beta(beta);
+        let gemm = match triangle {
+            Some(triangle) if is_hermitian => gemm.hermitian(triangle),
+            _ => gemm.triangle(triangle),
+        };
         gemm.precision(precision).on(device).plan(view(c)?)
     };
     plan().ok().filter(|plan| plan.device().name() == "cpu")

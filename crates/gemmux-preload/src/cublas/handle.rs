@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use gemmux::{DType, Precision};
+use gemmux::Precision;
 use gemmux_interpose::Library;
 
 use super::types::Types;
-use super::{Getters, SUCCESS, Status, Stream};
+use super::{Getters, SUCCESS, Status, Stream, may_use_tf32};
 use crate::outcome::{Refusal, require};
 
 pub type Handle = *mut c_void;
@@ -74,7 +74,7 @@ impl HandleGetters {
         require(sm_count == 0, Refusal::Option)?;
         let asked = match (math_mode & !DISALLOW_REDUCED_PRECISION_REDUCTION, types.asked) {
             (PEDANTIC_MATH, _) | (_, Precision::Strict) => Precision::Strict,
-            (TENSOR_OP_MATH | TF32_TENSOR_OP_MATH, _) if types.input == DType::F32 => {
+            (TENSOR_OP_MATH | TF32_TENSOR_OP_MATH, _) if may_use_tf32(types.input) => {
                 Precision::Fast
             }
             (DEFAULT_MATH | TENSOR_OP_MATH | TF32_TENSOR_OP_MATH, asked) => asked,

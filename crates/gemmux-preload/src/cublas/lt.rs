@@ -2,10 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 
-use gemmux::{Activation, DType};
+use gemmux::{Activation, Complex64, DType};
+use gemmux_interpose::blas::Operation;
 use gemmux_interpose::{Bias, Library, Lookup, Matrices, Product, export};
 
-use super::types::{Types, dtype, transposes};
+use super::types::{self, Types, dtype, scalar};
 use super::{Getters, Peer, Request, SUCCESS, Status, Stream, serve};
 use crate::outcome::{Refusal, require};
 
@@ -101,7 +102,7 @@ impl Descriptor {
     }
 
     /// The matrices that a layout describes, as the product uses them.
-    fn matrices(self, origin: Pointer, is_transposed: bool) -> Result<Matrices, Refusal> {
+    fn matrices(self, origin: Pointer, operation: Operation) -> Result<Matrices, Refusal> {
         let size =
             |attribute| isize::try_from(self.get::<i64>(attribute)?).or(Err(Refusal::Illegal));
         let (rows, cols, leading) = (size(layout::ROWS)?, size(layout::COLS)?, size(layout::LD)?);
@@ -115,9 +116,10 @@ impl Descriptor {
         require(rows > 0 && cols > 0 && count > 0 && has_room, Refusal::Illegal)?;
         // Another mode makes the operand an array of pointers, even in a batch of one.
         require(!self.is_set::<u32>(layout::BATCH_MODE), Refusal::Layout)?;
-        let shape =
-            if is_transposed { [cols, rows] } else { [rows, cols] }.map(isize::unsigned_abs);
-        let first = Matrices::new(origin as usize, shape, leading, is_transposed != is_row_major);
+        let shape = if operation.is_transposed { [cols, rows] } else { [rows, cols] };
+        let stored =
+            Operation { is_transposed: operation.is_transposed != is_row_major, ..operation };
+        let first = Matrices::new(origin as usize, shape.map(isize::unsigned_abs), leading, stored);
         Ok(first.repeated(count as usize, if count > 1 { size(stride)? } else { 0 }))
     }
 }
@@ -147,22 +149,26 @@ impl Arguments {
         require(operation.get::<i32>(matmul::POINTER_MODE)? == 0, Refusal::DeviceScalars)?;
         check_options(operation, getters.version)?;
         // SAFETY: the caller's contract, and the scalars are in host memory.
-        let [alpha, beta] = unsafe { types.scalars(self.scalars) }?;
+        let [alpha, beta] = self.scalars.map(|pointer| unsafe { scalar(pointer, types.scalar) });
+        let (alpha, beta) = (alpha?, beta?);
 
         let origins = self.operands.map(|(origin, _)| origin);
-        let a = a.matrices(origins[0], transposes(operation.get(matmul::TRANSA)?)?)?;
-        let b = b.matrices(origins[1], transposes(operation.get(matmul::TRANSB)?)?)?;
-        let (c, d) = (c.matrices(origins[2], false)?, d.matrices(origins[3], false)?);
+        let a = a.matrices(origins[0], types::operation(operation.get(matmul::TRANSA)?)?)?;
+        let b = b.matrices(origins[1], types::operation(operation.get(matmul::TRANSB)?)?)?;
+        let c = c.matrices(origins[2], Operation::default())?;
+        let d = d.matrices(origins[3], Operation::default())?;
         let ([count, m, n], k) = (d.shape, a.shape[2]);
         let shapes = [a.shape, b.shape, c.shape];
         require(shapes == [[count, m, k], [count, k, n], [count, m, n]], Refusal::Illegal)?;
 
         let plain = Product::plain(types.input, [alpha, beta], [a, b, d]);
         let mut product = with_epilogue(Product { output: types.output, ..plain }, operation)?;
-        if beta != 0.0 && c != d {
+        if product.reads_output() && c != d {
             // A separate C is added as a bias, which has no scalar of its own.
-            require(beta == 1.0 && product.bias.is_none() && c.origin != 0, Refusal::Epilogue)?;
-            (product.beta, product.bias) = (0.0, Some(Bias { dtype: types.output, values: c }));
+            let is_unscaled = beta == Complex64::ONE && product.bias.is_none();
+            require(is_unscaled && c.origin != 0, Refusal::Epilogue)?;
+            product.beta = Complex64::ZERO;
+            product.bias = Some(Bias { dtype: types.output, values: c });
         }
         Ok(Request { product, asked: types.asked, stream: self.stream })
     }
@@ -191,8 +197,9 @@ fn with_epilogue(mut product: Product, operation: Descriptor) -> Result<Product,
         EPILOGUE_GELU => Some(Activation::GeluTanh),
         _ => return Err(Refusal::Epilogue),
     };
-    // cuBLASLt has epilogues only for a column-major D, whose rows the bias runs along.
-    require(product.c.strides[1] == 1 && product.c.strides[2] > 1, Refusal::Epilogue)?;
+    // cuBLASLt has epilogues only for a real, column-major D, whose rows the bias runs along.
+    let is_column_major = product.c.strides[1] == 1 && product.c.strides[2] > 1;
+    require(is_column_major && !product.output.is_complex(), Refusal::Epilogue)?;
     if epilogue & EPILOGUE_BIAS != 0 {
         let origin: usize = operation.get(matmul::BIAS_POINTER)?;
         require(origin != 0, Refusal::Illegal)?;
@@ -202,7 +209,7 @@ fn with_epilogue(mut product: Product, operation: Descriptor) -> Result<Product,
         };
         require(dtype == product.output, Refusal::Types)?;
         let strides = [operation.get::<i64>(matmul::BIAS_BATCH_STRIDE)? as isize, 1, 0];
-        let values = Matrices { origin, shape: product.c.shape, strides };
+        let values = Matrices { origin, strides, ..product.c };
         product.bias = Some(Bias { dtype, values });
     }
     Ok(product)

@@ -2,6 +2,7 @@
 //!
 //! A routine reads its arguments into a [`Request`]. That is judged, and queued on the caller's stream.
 
+mod arguments;
 mod handle;
 mod lt;
 mod routines;
@@ -13,7 +14,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use gemmux::drop_in::{self, Reason};
-use gemmux::{CudaAllocator, DType, Device, Precision};
+use gemmux::{Complex64, CudaAllocator, DType, Device, Precision};
 use gemmux_interpose::{Learnt, Memory, Product, Site};
 
 use self::torch::{Torch, TorchAllocator};
@@ -69,6 +70,10 @@ trait Getters: Sized {
     fn find(library: &gemmux_interpose::Library) -> Option<Self>;
 }
 
+fn may_use_tf32(input: DType) -> bool {
+    matches!(input, DType::F32 | DType::C64)
+}
+
 /// Returns the call's status, or `None` to pass it on.
 ///
 /// # Safety
@@ -105,12 +110,13 @@ unsafe fn take(routine: &str, request: &Request, torch: Option<Torch>) -> Result
         (Precision::Fast, _) => (Precision::Fast, Precision::Fast),
         (asked, allowed) => (asked, allowed),
     };
-    let precision = match (product.input, precision) {
-        // Only f32 has a faster method, and the others would compile the same kernels again.
-        (DType::F64 | DType::F16 | DType::Bf16, Precision::Fast) => Precision::Accurate,
+    let precision = match precision {
+        // The other types have no faster method, and would compile the same kernels again.
+        Precision::Fast if !may_use_tf32(product.input) => Precision::Accurate,
         _ => precision,
     };
-    require(product.multiply_adds() > 0 && product.alpha != 0.0, Reason::TooSmall.into())?;
+    let has_terms = product.multiply_adds() > 0 && product.alpha != Complex64::ZERO;
+    require(has_terms, Reason::TooSmall.into())?;
     let has_operands = [product.a, product.b, product.c].iter().all(|it| it.origin != 0);
     require(has_operands, Refusal::Illegal)?;
     let (workload, is_aligned) = (product.workload().precision(compared), product.is_aligned());
@@ -131,7 +137,7 @@ unsafe fn take(routine: &str, request: &Request, torch: Option<Torch>) -> Result
         Err(cause) => match Refusal::after(&cause) {
             // The kernels compiled, so a launch failed, and C may be added to in part.
             Refusal::Failed
-                if product.beta != 0.0 && product.compile(&device, precision).is_ok() =>
+                if product.reads_output() && product.compile(&device, precision).is_ok() =>
             {
                 Ok(EXECUTION_FAILED)
             }

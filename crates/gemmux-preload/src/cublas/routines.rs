@@ -1,80 +1,17 @@
-//! The `gemm` and `gemv` of `cublas_api.h`, with their `Ex`, strided-batched and `_64` forms.
+//! The products of `cublas_api.h`, with their `Ex`, strided-batched and `_64` forms.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
-use gemmux_interpose::blas::gemm::{Gemm, Operand};
-use gemmux_interpose::blas::gemv::Gemv;
-use gemmux_interpose::{Lookup, Product, export};
+use gemmux_interpose::blas::triangular::Routine;
+use gemmux_interpose::{Lookup, export};
 
+use super::arguments::{Arguments, Pointer, Shape};
 use super::handle::{Handle, HandleGetters};
-use super::types::{COMPUTE_16F, COMPUTE_32F, COMPUTE_64F, R_16BF, R_16F, R_32F, R_64F};
-use super::types::{Types, transposes};
-use super::{Peer, Request, Status, serve};
-use crate::outcome::{Refusal, require};
-
-type Pointer = *const c_void;
+use super::types::{C_32F, C_64F, R_16BF, R_16F, R_32F, R_64F};
+use super::types::{COMPUTE_16F, COMPUTE_32F, COMPUTE_64F};
+use super::{Peer, Status};
 
 const DEFAULT_ALGORITHM: c_int = -1;
-
-/// The arguments of any form of `gemm` or `gemv`.
-struct Arguments {
-    handle: Handle,
-    shape: Shape,
-    /// alpha and beta.
-    scalars: [Pointer; 2],
-    /// The address, the leading dimension or increment, and the batch stride of each operand.
-    operands: [(Pointer, i64, i64); 3],
-    batch_size: i64,
-    data_types: [c_int; 3],
-    compute_type: c_int,
-    algorithm: c_int,
-}
-
-/// The operations and the sizes.
-enum Shape {
-    Gemm([c_int; 2], [i64; 3]),
-    Gemv(c_int, [i64; 2]),
-}
-
-impl Arguments {
-    /// # Safety
-    /// The arguments must be as cuBLAS's documentation describes them.
-    #[inline]
-    unsafe fn serve(&self, peer: &Peer<HandleGetters>) -> Option<Status> {
-        // SAFETY: the caller's contract.
-        unsafe { serve(peer, |getters| self.read(getters)) }
-    }
-
-    /// # Safety
-    /// As for [`Self::serve`].
-    unsafe fn read(&self, getters: &HandleGetters) -> Result<Request, Refusal> {
-        // From compute capability 8.0, cuBLAS itself ignores the numbered algorithms.
-        require(matches!(self.algorithm, -1..=23 | 99..=115), Refusal::Option)?;
-        require(self.batch_size >= 0, Refusal::Illegal)?;
-        let types = Types::new(self.data_types, self.compute_type)?;
-        // SAFETY: the caller's contract, and the handle says that the scalars are in host memory.
-        let ((stream, asked), scalars) =
-            unsafe { (getters.read(self.handle, types)?, types.scalars(self.scalars)?) };
-        let (dtype, batch_size) = (types.input, self.batch_size);
-        let mut operands = (self.operands).map(|(origin, leading, stride)| {
-            Operand::new(origin as usize, leading).strided(stride)
-        });
-        let product = match self.shape {
-            Shape::Gemm([a, b], sizes) => {
-                let gemm = Gemm { dtype, sizes, scalars, operands, batch_size };
-                gemm.with_transposes([transposes(a)?, transposes(b)?]).check().ok()
-            }
-            Shape::Gemv(operation, sizes) => {
-                // The start of a reversed vector is found with the size of the input type.
-                require(types.output == dtype || operands[2].leading > 0, Refusal::Layout)?;
-                operands[0].is_transposed = transposes(operation)?;
-                Gemv { dtype, sizes, scalars, operands, batch_size }.check().ok()
-            }
-        };
-        let product = Product { output: types.output, ..product.ok_or(Refusal::Illegal)? };
-        Ok(Request { product, asked, stream })
-    }
-}
 
 /// Exports a routine, and its twin with 64-bit integers. `Int` is the one or the other.
 macro_rules! routine {
@@ -132,29 +69,39 @@ macro_rules! gemm {
 
 gemm!("cublasSgemm_v2", "cublasSgemmStridedBatched", R_32F, COMPUTE_32F);
 gemm!("cublasDgemm_v2", "cublasDgemmStridedBatched", R_64F, COMPUTE_64F);
+gemm!("cublasCgemm_v2", "cublasCgemmStridedBatched", C_32F, COMPUTE_32F);
+gemm!("cublasZgemm_v2", "cublasZgemmStridedBatched", C_64F, COMPUTE_64F);
 gemm!("cublasHgemm", "cublasHgemmStridedBatched", R_16F, COMPUTE_16F);
 
-routine!("cublasSgemmEx", fn(
-    handle: Handle, transa: c_int, transb: c_int, m: Int, n: Int, k: Int, alpha: Pointer,
-    a: Pointer, a_type: c_int, lda: Int, b: Pointer, b_type: c_int, ldb: Int,
-    beta: Pointer, c: Pointer, c_type: c_int, ldc: Int,
-) => Arguments {
-    handle,
-    shape: Shape::Gemm([transa, transb], [m.into(), n.into(), k.into()]),
-    scalars: [alpha, beta],
-    operands: [(a, lda.into(), 0), (b, ldb.into(), 0), (c, ldc.into(), 0)],
-    batch_size: 1,
-    data_types: [a_type, b_type, c_type],
-    compute_type: COMPUTE_32F,
-    algorithm: DEFAULT_ALGORITHM,
-});
+macro_rules! gemm_ex {
+    ($name:literal, $is_complex:literal) => {
+        routine!($name, fn(
+            handle: Handle, transa: c_int, transb: c_int, m: Int, n: Int, k: Int, alpha: Pointer,
+            a: Pointer, a_type: c_int, lda: Int, b: Pointer, b_type: c_int, ldb: Int,
+            beta: Pointer, c: Pointer, c_type: c_int, ldc: Int,
+        ) => Arguments {
+            handle,
+            shape: Shape::Gemm([transa, transb], [m.into(), n.into(), k.into()]),
+            scalars: [alpha, beta],
+            operands: [(a, lda.into(), 0), (b, ldb.into(), 0), (c, ldc.into(), 0)],
+            batch_size: 1,
+            data_types: [a_type, b_type, c_type],
+            // The name fixes the scalars' type, so operands of the other kind are not supported.
+            compute_type: if (c_type == C_32F) == $is_complex { COMPUTE_32F } else { -1 },
+            algorithm: DEFAULT_ALGORITHM,
+        });
+    };
+}
+
+gemm_ex!("cublasSgemmEx", false);
+gemm_ex!("cublasCgemmEx", true);
 
 /// `cublasGemmEx` still accepts a data type as its compute type, as it did before CUDA 11.
 fn migrated(compute_type: c_int) -> c_int {
     match compute_type {
         R_16F => COMPUTE_16F,
-        R_32F => COMPUTE_32F,
-        R_64F => COMPUTE_64F,
+        R_32F | C_32F => COMPUTE_32F,
+        R_64F | C_64F => COMPUTE_64F,
         other => other,
     }
 }
@@ -211,6 +158,8 @@ macro_rules! gemv {
 
 gemv!("cublasSgemv_v2", R_32F, COMPUTE_32F);
 gemv!("cublasDgemv_v2", R_64F, COMPUTE_64F);
+gemv!("cublasCgemv_v2", C_32F, COMPUTE_32F);
+gemv!("cublasZgemv_v2", C_64F, COMPUTE_64F);
 
 macro_rules! batched_gemv {
     ($name:literal, $input:expr, $output:expr, $compute_type:expr) => {
@@ -233,7 +182,59 @@ macro_rules! batched_gemv {
 
 batched_gemv!("cublasSgemvStridedBatched", R_32F, R_32F, COMPUTE_32F);
 batched_gemv!("cublasDgemvStridedBatched", R_64F, R_64F, COMPUTE_64F);
+batched_gemv!("cublasCgemvStridedBatched", C_32F, C_32F, COMPUTE_32F);
+batched_gemv!("cublasZgemvStridedBatched", C_64F, C_64F, COMPUTE_64F);
 batched_gemv!("cublasHSHgemvStridedBatched", R_16F, R_16F, COMPUTE_32F);
 batched_gemv!("cublasHSSgemvStridedBatched", R_16F, R_32F, COMPUTE_32F);
 batched_gemv!("cublasTSTgemvStridedBatched", R_16BF, R_16BF, COMPUTE_32F);
 batched_gemv!("cublasTSSgemvStridedBatched", R_16BF, R_32F, COMPUTE_32F);
+
+/// Exports `syrk` or `herk`, and the form with a B of its own, which is cuBLAS's `gemmt`.
+macro_rules! rank_k {
+    ($name:literal, $routine:expr, $data_type:expr, $compute_type:expr) => {
+        routine!(concat!($name, "_v2"), fn(
+            handle: Handle, uplo: c_int, trans: c_int, n: Int, k: Int, alpha: Pointer,
+            a: Pointer, lda: Int, beta: Pointer, c: Pointer, ldc: Int,
+        ) => Arguments {
+            handle,
+            shape: Shape::RankK {
+                routine: $routine,
+                are_real: [$routine == Routine::Herk; 2],
+                modes: [uplo, trans],
+                sizes: [n.into(), k.into()],
+            },
+            scalars: [alpha, beta],
+            operands: [(a, lda.into(), 0), (a, lda.into(), 0), (c, ldc.into(), 0)],
+            batch_size: 1,
+            data_types: [$data_type; 3],
+            compute_type: $compute_type,
+            algorithm: DEFAULT_ALGORITHM,
+        });
+
+        routine!(concat!($name, "x"), fn(
+            handle: Handle, uplo: c_int, trans: c_int, n: Int, k: Int, alpha: Pointer,
+            a: Pointer, lda: Int, b: Pointer, ldb: Int, beta: Pointer, c: Pointer, ldc: Int,
+        ) => Arguments {
+            handle,
+            shape: Shape::RankK {
+                routine: $routine,
+                are_real: [false, $routine == Routine::Herk],
+                modes: [uplo, trans],
+                sizes: [n.into(), k.into()],
+            },
+            scalars: [alpha, beta],
+            operands: [(a, lda.into(), 0), (b, ldb.into(), 0), (c, ldc.into(), 0)],
+            batch_size: 1,
+            data_types: [$data_type; 3],
+            compute_type: $compute_type,
+            algorithm: DEFAULT_ALGORITHM,
+        });
+    };
+}
+
+rank_k!("cublasSsyrk", Routine::Syrk, R_32F, COMPUTE_32F);
+rank_k!("cublasDsyrk", Routine::Syrk, R_64F, COMPUTE_64F);
+rank_k!("cublasCsyrk", Routine::Syrk, C_32F, COMPUTE_32F);
+rank_k!("cublasZsyrk", Routine::Syrk, C_64F, COMPUTE_64F);
+rank_k!("cublasCherk", Routine::Herk, C_32F, COMPUTE_32F);
+rank_k!("cublasZherk", Routine::Herk, C_64F, COMPUTE_64F);

@@ -2,14 +2,17 @@
 
 use std::ffi::{c_int, c_void};
 
-use gemmux::{DType, Precision, f16};
+use gemmux::{Complex32, Complex64, DType, Precision, Triangle, f16};
+use gemmux_interpose::blas::{Operation, Scalar};
 
-use crate::outcome::Refusal;
+use crate::outcome::{Refusal, require};
 
 /// A `cudaDataType`.
 pub const R_32F: c_int = 0;
 pub const R_64F: c_int = 1;
 pub const R_16F: c_int = 2;
+pub const C_32F: c_int = 4;
+pub const C_64F: c_int = 5;
 pub const R_16BF: c_int = 14;
 
 /// A `cublasComputeType_t`.
@@ -29,16 +32,24 @@ pub fn dtype(data_type: c_int) -> Result<DType, Refusal> {
         R_64F => Ok(DType::F64),
         R_16F => Ok(DType::F16),
         R_16BF => Ok(DType::Bf16),
+        C_32F => Ok(DType::C64),
+        C_64F => Ok(DType::C128),
         _ => Err(Refusal::Types),
     }
 }
 
-/// Whether a `cublasOperation_t` transposes. Conjugating a real matrix changes nothing.
-pub fn transposes(operation: c_int) -> Result<bool, Refusal> {
-    match operation {
-        0 => Ok(false),
-        1 | 2 => Ok(true),
-        _ => Err(Refusal::Illegal),
+/// Reads a `cublasOperation_t`.
+pub fn operation(operation: c_int) -> Result<Operation, Refusal> {
+    let read = Operation { is_transposed: operation != 0, is_conjugated: operation == 2 };
+    (0..=2).contains(&operation).then_some(read).ok_or(Refusal::Illegal)
+}
+
+/// Reads a `cublasFillMode_t`.
+pub fn triangle(fill_mode: c_int) -> Option<Triangle> {
+    match fill_mode {
+        0 => Some(Triangle::Lower),
+        1 => Some(Triangle::Upper),
+        _ => None,
     }
 }
 
@@ -55,7 +66,7 @@ pub struct Types {
 impl Types {
     /// Translates cuBLAS's data types of A, B and C, and its compute type.
     pub fn new(data_types: [c_int; 3], compute_type: c_int) -> Result<Self, Refusal> {
-        use DType::{Bf16, F16, F32, F64};
+        use DType::{Bf16, C64, C128, F16, F32, F64};
         let (scalar, asked) = match compute_type {
             // gemmux sums in f32 even where f16 would do.
             COMPUTE_16F => (F16, Precision::Accurate),
@@ -72,6 +83,10 @@ impl Types {
         };
         let [input, other, output] = data_types.map(dtype);
         let (input, output) = (input?, output?);
+        let scalar = match (scalar, input) {
+            (F32, C64) | (F64, C128) => input,
+            _ => scalar,
+        };
         let is_supported = match (scalar, input) {
             (F32, F16 | Bf16) => asked != Precision::Fast && (output == input || output == F32),
             _ => input == scalar && output == scalar,
@@ -79,23 +94,22 @@ impl Types {
         let types = Self { input, output, scalar, asked };
         (is_supported && other? == input).then_some(types).ok_or(Refusal::Types)
     }
+}
 
-    /// Reads alpha and beta.
-    ///
-    /// # Safety
-    /// Each pointer must be null, or point to a scalar in host memory.
-    pub unsafe fn scalars(&self, pointers: [*const c_void; 2]) -> Result<[f64; 2], Refusal> {
-        if pointers.iter().any(|pointer| pointer.is_null()) {
-            return Err(Refusal::Illegal);
+/// Reads an alpha or a beta.
+///
+/// # Safety
+/// The pointer must be null, or point to a scalar of this type in host memory.
+pub unsafe fn scalar(pointer: *const c_void, dtype: DType) -> Result<Complex64, Refusal> {
+    require(!pointer.is_null(), Refusal::Illegal)?;
+    // SAFETY: the caller's contract.
+    Ok(unsafe {
+        match dtype {
+            DType::F16 => pointer.cast::<f16>().read_unaligned().to_f64().into(),
+            DType::F32 => pointer.cast::<f32>().value(),
+            DType::C64 => pointer.cast::<Complex32>().value(),
+            DType::C128 => pointer.cast::<Complex64>().value(),
+            _ => pointer.cast::<f64>().value(),
         }
-        // SAFETY: the caller's contract.
-        let read = |pointer: *const c_void| unsafe {
-            match self.scalar {
-                DType::F16 => pointer.cast::<f16>().read_unaligned().into(),
-                DType::F32 => pointer.cast::<f32>().read_unaligned().into(),
-                _ => pointer.cast::<f64>().read_unaligned(),
-            }
-        };
-        Ok(pointers.map(read))
-    }
+    })
 }

@@ -1,27 +1,40 @@
 """Programs that call the stand-in BLAS libraries, which are loaded as Python loads extensions."""
 
 import os
+import re
 import sys
 from _ctypes import dlclose
 from ctypes import CDLL, c_double, c_float, c_int, c_int64, c_size_t, c_void_p, pointer
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from recorded import received
 
 GENERATOR = np.random.default_rng(0)
-ROW_MAJOR, COLUMN_MAJOR, NO_TRANS, TRANS, CONJ_NO_TRANS = 101, 102, 111, 112, 114
+ROW_MAJOR, COLUMN_MAJOR, NO_TRANS, TRANS, CONJ_TRANS, CONJ_NO_TRANS = 101, 102, *range(111, 115)
+LOWER = 122
+DTYPES = {"s": "f4", "d": "f8", "c": "c8", "z": "c16", "sb": ml_dtypes.bfloat16}
 PLAIN = [
     name.replace("?", letter)
-    for name in ("cblas_?gemm", "cblas_?gemm_batch_strided", "cblas_?gemv", "?gemm_", "?gemv_")
-    for letter in "sd"
-]
+    for name in [
+        "cblas_?gemm",
+        "cblas_?gemm_batch_strided",
+        "cblas_?gemv",
+        "?gemm_",
+        "?gemv_",
+        "?syrk_",
+    ]
+    for letter in "sdcz"
+] + ["cblas_cherk", "zherk_", "cblas_zgemmt", "sgemmtr_"]
 
 
 def integers(name: str, *shape: int) -> np.ndarray:
-    dtype = np.float32 if "sgem" in name else np.float64
-    return GENERATOR.integers(-4, 5, shape).astype(dtype)
+    """Of the type of the routine's inputs."""
+    letter = re.findall("(sb|[sdcz])(?:gem|syrk|herk)", name)[0]
+    real, imaginary = GENERATOR.integers(-4, 5, (2, *shape))
+    return (real + 1j * imaginary if letter in "cz" else real).astype(DTYPES[letter])
 
 
 def address(array: np.ndarray) -> c_void_p:
@@ -47,7 +60,10 @@ class Blas:
 
 @dataclass
 class Product:
-    """C = A'B/2 - 2C in column-major order, so each array's rows are its matrix's columns."""
+    """C = alpha A'B - 2C in column-major order, so each array's rows are its matrix's columns.
+
+    A' is the adjoint, but for `syrk`. A routine that updates one triangle gets the lower one.
+    """
 
     name: str
     a: np.ndarray
@@ -58,8 +74,13 @@ class Product:
     @staticmethod
     def of(name: str, m: int = 5, n: int = 3, k: int = 7) -> "Product":
         batch, n = 2 if "batch" in name else 1, 1 if "gemv" in name else n
-        shapes = [(batch, m, k), (batch, n, k), (batch, n, m)]
-        return Product(name, *[integers(name, *shape) for shape in shapes], m)
+        n = m if re.search("rk|gemmt", name) else n
+        a, b, c = [integers(name, batch, *shape) for shape in [(m, k), (n, k), (n, m)]]
+        return Product(name, a, a if "rk" in name else b, c.astype("f4") if "sb" in name else c, m)
+
+    @property
+    def alpha(self) -> complex:
+        return 0.5 + 1j if self.c.dtype.kind == "c" and "herk" not in self.name else 0.5
 
     def arguments(self, is_wide: bool, no_trans: int = NO_TRANS) -> list:
         (batch, n, k), m, is_c = self.b.shape, self.c.shape[2], "cblas" in self.name
@@ -70,29 +91,41 @@ class Product:
             word = c_int64(value if is_wide else (value & 0xFFFFFFFF) | 0x5A5A << 32)
             return word if is_c else pointer(word)
 
-        def scalar(value: float) -> object:
-            real = c_float(value) if self.a.itemsize == 4 else c_double(value)
-            return real if is_c else pointer(real)
+        def scalar(value: complex) -> object:
+            part = c_double if self.c.real.itemsize == 8 else c_float
+            if isinstance(self.alpha, complex):
+                return pointer((part * 2)(value.real, value.imag))
+            return part(value) if is_c else pointer(part(value))
 
         def operand(array: np.ndarray, leading: int) -> list:
             stride = [integer(array[0].size)] * ("batch" in self.name)
             return [address(array), integer(leading), *stride]
 
+        flags, letters = ([TRANS], [b"T"]) if "syrk" in self.name else ([CONJ_TRANS], [b"C"])
+        sizes, leading = (self.rows, n, k), (k, k, m)
         if "gemv" in self.name:
-            flags, letters, sizes, leading = [TRANS], [b"T"], (k, self.rows), (k, 1, 1)
-        else:
-            flags, letters, sizes = [TRANS, no_trans], [b"T", b"n"], (self.rows, n, k)
-            leading = (k, k, m)
+            sizes, leading = (k, self.rows), (k, 1, 1)
+        if "gemm" in self.name:
+            flags, letters = [*flags, no_trans], [*letters, b"n"]
+        if re.search("rk|gemmt", self.name):
+            flags, letters, sizes = [LOWER, *flags], [b"l", *letters], (self.rows, k)
         a, b, c = map(operand, (self.a, self.b, self.c), leading)
+        inputs = a if "rk" in self.name else a + b
         start = map(c_int, [COLUMN_MAJOR, *flags]) if is_c else letters
         end = [integer(batch)] * ("batch" in self.name) if is_c else [c_size_t(1)] * len(letters)
-        return [*start, *map(integer, sizes), scalar(0.5), *a, *b, scalar(-2), *c, *end]
+        return [*start, *map(integer, sizes), scalar(self.alpha), *inputs, scalar(-2), *c, *end]
 
     def is_taken_by(self, blas: Blas, **options: int) -> bool:
         """A call that is taken must give the product, and any other must leave C alone."""
-        old, product = self.c.copy(), np.einsum("bnk,bmk->bnm", self.b, self.a)
+        old, a, b = (it.astype(complex) for it in (self.c, self.a, self.b))
+        product = np.einsum("bnk,bmk->bnm", b, a if "syrk" in self.name else a.conj())
+        new = self.alpha * product - 2 * old
+        if re.search("rk|gemmt", self.name):
+            new = np.triu(new) + np.tril(old, -1)
+        if "herk" in self.name:
+            np.fill_diagonal(new[0].imag, 0)
         is_taken = blas.call(self.name, self.arguments(blas.is_wide, **options))
-        assert np.array_equal(self.c, product / 2 - 2 * old if is_taken else old), self.name
+        assert np.array_equal(self.c, new if is_taken else old), self.name
         return is_taken
 
 

@@ -4,8 +4,8 @@ import struct
 from ctypes import CDLL, byref, c_int, c_int64, c_size_t, c_void_p, sizeof
 from dataclasses import dataclass, field
 
-DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "i8": 3, "c32": 4, "bf16": 14}
-COMPUTE_TYPES = {"f16": 64, "f32": 68, "f64": 70}
+DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "i8": 3, "c64": 4, "c128": 5, "bf16": 14}
+COMPUTE_TYPES = {"f16": 64, "f32": 68, "f64": 70, "c64": 68, "c128": 70}
 EPILOGUES = {"none": 1, "relu": 2, "bias": 4, "relu_bias": 6, "gelu": 32, "gelu_bias": 36}
 TRANSA, TRANSB, EPILOGUE, BIAS_POINTER, BIAS_BATCH_STRIDE = 3, 4, 7, 8, 10
 ORDER, BATCH_COUNT, STRIDED_BATCH_OFFSET = 1, 5, 6
@@ -18,17 +18,26 @@ class Routine:
     output: str
     scalar: str
 
+    def is_one_real_product(self) -> bool:
+        return "rk" not in self.name and not self.input.startswith("c")
+
 
 def routines() -> list[Routine]:
     """Every routine that gemmux exports, with each combination of types that it takes."""
     mixed = [(half, output, "f32") for half in ("f16", "bf16") for output in (half, "f32")]
     single, double, half = [(name,) * 3 for name in ("f32", "f64", "f16")]
+    c64, c128 = [(name,) * 3 for name in ("c64", "c128")]
+    family = "?gemm_v2 ?gemmStridedBatched ?gemv_v2 ?gemvStridedBatched ?syrk_v2 ?syrkx"
     types = {
-        "Sgemm_v2 SgemmStridedBatched Sgemv_v2 SgemvStridedBatched": [single],
-        "Dgemm_v2 DgemmStridedBatched Dgemv_v2 DgemvStridedBatched": [double],
+        **{
+            family.replace("?", letter): [combination]
+            for letter, combination in zip("SDCZ", [single, double, c64, c128], strict=True)
+        },
+        "Cherk_v2 Cherkx CgemmEx": [c64],
+        "Zherk_v2 Zherkx": [c128],
         "Hgemm HgemmStridedBatched": [half],
         "SgemmEx": [single, *mixed],
-        "GemmEx GemmStridedBatchedEx": [single, double, half, *mixed],
+        "GemmEx GemmStridedBatchedEx": [single, double, half, *mixed, c64, c128],
         "HSHgemvStridedBatched": [mixed[0]],
         "HSSgemvStridedBatched": [mixed[1]],
         "TSTgemvStridedBatched": [mixed[2]],
@@ -53,13 +62,16 @@ class Operand:
 
 @dataclass
 class Call:
-    """A call to any routine. For `gemv`, op(A) has m rows and k columns, and n is 1."""
+    """A call to any routine. For `gemv`, op(A) has m rows and k columns, and n is 1.
+
+    For `syrk` and `herk`, m is the side of C, and the second of `transposes` is the fill mode.
+    """
 
     routine: Routine
     sizes: tuple[int, int, int]
     operands: list[Operand]
     transposes: tuple[int, int] = (0, 0)
-    scalars: tuple[float, float] = (0.5, -2.0)
+    scalars: tuple[complex, complex] = (0.5, -2.0)
     batch: int = 1
     compute_type: int | None = None
     algorithm: int = -1
@@ -69,8 +81,9 @@ class Call:
         return usual if self.compute_type is None else self.compute_type
 
     def packed_scalars(self) -> list[bytes]:
-        code = {"f16": "e", "f32": "f", "f64": "d"}[self.routine.scalar]
-        return [struct.pack(code, value) for value in self.scalars]
+        """A routine that takes a real scalar reads only the first of each pair."""
+        code = {"f16": "e", "f32": "f", "f64": "d", "c64": "f", "c128": "d"}[self.routine.scalar]
+        return [struct.pack(code * 2, value.real, value.imag) for value in self.scalars]
 
     def arguments(self, handle: c_void_p) -> list:
         name, (m, n, k) = self.routine.name, self.sizes
@@ -86,9 +99,12 @@ class Call:
         if "gemv" in name:
             stored = (k, m) if self.transposes[0] else (m, k)
             shape = [c_int(self.transposes[0]), *map(integer, stored)]
+        elif "rk" in name:
+            shape = [*map(c_int, self.transposes[::-1]), integer(m), integer(k)]
         else:
             shape = [*map(c_int, self.transposes), *map(integer, (m, n, k))]
-        inputs = operand(0, self.routine.input) + operand(1, self.routine.input)
+        inputs = operand(0, self.routine.input)
+        inputs += operand(1, self.routine.input) * ("rk_v2" not in name)
         batch = [integer(self.batch)] * ("Batched" in name)
         method = [c_int(self.compute()), c_int(self.algorithm)] * name.startswith("cublasGemm")
         output = operand(2, self.routine.output)

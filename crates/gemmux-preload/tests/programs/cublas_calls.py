@@ -4,11 +4,21 @@ import struct
 import sys
 from ctypes import c_int, c_int64, c_void_p
 from dataclasses import replace
-from itertools import product
+from itertools import filterfalse, product
 
 import cublas
 from cublas import Call, Matmul, Routine
-from stand_in_gpu import LT, SGEMM, Cublas, Launch, operands, square, workspace_of
+from stand_in_gpu import (
+    LT,
+    SGEMM,
+    Cublas,
+    Launch,
+    journal,
+    launches,
+    operands,
+    square,
+    workspace_of,
+)
 
 BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 GEMM_EX = replace(SGEMM, name="cublasGemmEx")
@@ -80,7 +90,7 @@ def added(launch: Launch, batch: int) -> dict[int, int]:
 
 def taken() -> None:
     handles = [Cublas(12, stream=0), Cublas(13)]
-    for routine in cublas.routines():
+    for routine in filter(Routine.is_one_real_product, cublas.routines()):
         for handle, transposes in zip(handles, [(0, 2), (1, 0)], strict=True):
             call = small(routine, transposes)
             [launch] = handle.launches(call)
@@ -89,6 +99,16 @@ def taken() -> None:
         call = small(LT, transposes)
         [launch] = handle.launches(Matmul(call, {}, {cublas.ORDER: c_int(order)}))
         check(launch, call, is_row_major=order == 1)
+
+
+def rewritten() -> None:
+    """Complex products and triangles, which need passes that must first get a known answer."""
+    handles = [Cublas(12, stream=0), Cublas(13)]
+    for routine in filterfalse(Routine.is_one_real_product, cublas.routines()):
+        modes = [(0, 1), (1 if "syrk" in routine.name else 2, 0)]
+        for handle, transposes in zip(handles, modes, strict=True):
+            handle.takes(replace(small(routine, transposes), scalars=(0.5, 0.0)))
+            assert {launch.stream for launch in launches(journal())} <= {handle.stream}
 
 
 def epilogues() -> None:
@@ -138,6 +158,16 @@ def by_the_rules() -> None:
     handle.takes(square(2))
 
 
+def complex_by_the_rules() -> None:
+    """CuPy's call is taken for complex64, unless it allows TF32."""
+    c64, c128 = (square(4096, Routine(GEMM_EX.name, *[name] * 3)) for name in ("c64", "c128"))
+    Cublas().passes_on(c128, replace(c64, compute_type=77))
+    Cublas().set("MathMode", 3).passes_on(c64)
+    Cublas().takes(
+        replace(c64, scalars=(1, 0), compute_type=cublas.DATA_TYPES["c64"], algorithm=99)
+    )
+
+
 def changed(**changes: object) -> list[Call | Matmul]:
     calls = [replace(small(routine), **changes) for routine in cublas.routines()]
     return [*calls, Matmul(replace(small(LT), **changes))]
@@ -165,13 +195,22 @@ def options() -> None:
 
 
 def types() -> None:
-    combinations = [("i8", "f32"), ("c32", "c32"), ("f32", "f16"), ("f16", "bf16"), ("f64", "f64")]
+    combinations = [
+        ("i8", "f32"),
+        ("c128", "c128"),
+        ("c64", "f32"),
+        ("f32", "f16"),
+        ("f16", "bf16"),
+        ("f64", "f64"),
+    ]
     for name in (GEMM_EX.name, "cublasGemmStridedBatchedEx_64", LT.name):
         calls = [small(Routine(name, *pair, "f32")) for pair in combinations]
         calls += [
             replace(small(replace(LT, name=name)), compute_type=it) for it in (64, 72, 78, 79)
         ]
         Cublas().passes_on(*(map(Matmul, calls) if name == LT.name else calls))
+    for name, dtype in [("cublasSgemmEx", "c64"), ("cublasCgemmEx", "f32")]:
+        Cublas().passes_on(small(Routine(name, dtype, dtype, dtype)))
     half_bias = {cublas.EPILOGUE: c_int(4), cublas.BIAS_POINTER: c_void_p(BIAS), 26: c_int(2)}
     Cublas().passes_on(*with_attributes(half_bias, {1: c_int(1)}))
 
@@ -195,6 +234,8 @@ def illegal() -> None:
     handle.passes_on(*changed(operands=operands(4, 13, 17, 17)), *changed(operands=null))
     handle.passes_on(*[replace(it, batch=-1) for it in every_call()[:-1] if it.batch > 1])
     handle.passes_on(*with_attributes({cublas.EPILOGUE: c_int(4)}))
+    for name, modes in [("Csyrk_v2", (2, 0)), ("Cherk_v2", (1, 0)), ("Cherkx", (0, 2))]:
+        handle.passes_on(small(Routine(f"cublas{name}", *["c64"] * 3), modes))
     for handle.handle in (c_void_p(), Cublas(12).handle):
         handle.passes_on(*every_call()[:-1])
 
@@ -213,8 +254,7 @@ def foreign_context() -> None:
 
 
 def short_of_memory() -> None:
-    launches = Cublas().launches(square(2048))
-    assert not any(map(workspace_of, launches))
+    assert not any(map(workspace_of, Cublas().launches(square(2048))))
 
 
 def large() -> None:

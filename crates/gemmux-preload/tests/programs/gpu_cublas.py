@@ -15,6 +15,7 @@ import torch
 from cublas import Call, Matmul, Operand, Routine
 
 DTYPES = {"f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float, "f64": torch.double}
+DTYPES |= {"c64": torch.cfloat, "c128": torch.cdouble}
 # It holds any operand below.
 ELEMENTS = 1 << 18
 PRELOADED = CDLL(None)
@@ -23,7 +24,8 @@ failures: list[str] = []
 
 
 def integers(dtype: str) -> torch.Tensor:
-    return torch.randint(-2, 3, (ELEMENTS,), device="cuda").to(DTYPES[dtype])
+    real, imaginary = torch.randint(-2, 3, (2, ELEMENTS), device="cuda")
+    return (real + 1j * imaginary if DTYPES[dtype].is_complex else real).to(DTYPES[dtype])
 
 
 def compare(real: CDLL, call: Call, arguments, outputs: list[int], tolerance: float = 0) -> None:
@@ -36,11 +38,11 @@ def compare(real: CDLL, call: Call, arguments, outputs: list[int], tolerance: fl
         status = getattr(library, name)(*arguments())
         if status != 0:
             failures.append(f"{'NVIDIA' if library is real else 'gemmux'} gave {status}: {call}")
-        results.append(result.double())
+        results.append(result.cdouble())
     calls[name] += 1
     ours, theirs = results
     error = ((ours - theirs).abs() / (1 + theirs.abs())).max().item()
-    if not error <= tolerance or torch.equal(ours, old.double()):
+    if not error <= tolerance or torch.equal(ours, old.cdouble()):
         failures.append(f"an error of {error}: {call}, {arguments}")
 
 
@@ -52,21 +54,25 @@ def routines(kind: str) -> None:
         a, b = integers(routine.input), integers(routine.input)
         batch = 3 if "Batched" in routine.name else 1
         if kind == "gemm":
-            aligned = ((136, 200, 72), (1, 0), (80, 72, 144))
+            aligned = ((136, 200, 72), (2, 0), (80, 72, 144))
             ragged = ((67, 45, 59), (0, 1), (69, 47, 71))
+        elif kind == "rk":
+            aligned = ((136, 136, 72), (2 if "herk" in routine.name else 1, 0), (80, 72, 144))
+            ragged = ((67, 67, 59), (0, 1), (69, 73, 71))
         else:
-            aligned = ((136, 1, 72), (1, 0), (80, 1, 1))
+            aligned = ((136, 1, 72), (2, 0), (80, 1, 1))
             ragged = ((67, 1, 59), (0, 0), (69, 2, 3) if batch > 1 else (69, -2, -3))
         for sizes, transposes, leading in (aligned, ragged):
             addresses = [a.data_ptr(), b.data_ptr(), 0]
             operands = list(map(Operand, addresses, leading, [20_000, 24_000, 32_000]))
-            call = Call(routine, sizes, operands, transposes, batch=batch)
+            scalars = (0.5 if "herk" in routine.name else 0.5 + 1j, -2 - 0.5j)
+            call = Call(routine, sizes, operands, transposes, scalars, batch)
             compare(real, call, partial(call.arguments, handle), [2])
 
 
 def lt(dtype: str) -> None:
     real, stream = cublas.loaded("libcublasLt"), torch.cuda.current_stream().cuda_stream
-    routine = Routine("cublasLtMatmul", dtype, dtype, "f64" if dtype == "f64" else "f32")
+    routine = Routine("cublasLtMatmul", dtype, dtype, dtype if dtype in ("f64", "c64") else "f32")
     a, b, c, bias = [integers(dtype) for _ in range(4)]
     workspace = torch.empty(32 << 20, dtype=torch.uint8, device="cuda")
 
@@ -82,7 +88,7 @@ def lt(dtype: str) -> None:
     check({}, {}, [2, 3], batch=3)
     check({}, {cublas.ORDER: c_int(1)}, [2, 3])
     check({}, {}, [3], scalars=(0.5, 1.0))
-    if dtype == "f64":
+    if dtype in ("f64", "c64"):
         return
     with_bias = {cublas.BIAS_POINTER: c_void_p(bias.data_ptr())}
     for name, epilogue in cublas.EPILOGUES.items():

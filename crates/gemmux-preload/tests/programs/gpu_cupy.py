@@ -13,17 +13,18 @@ GENERATOR = numpy.random.default_rng(0)
 
 
 def random(*shape: int, dtype: str = "float32") -> cupy.ndarray:
-    return cupy.asarray(GENERATOR.standard_normal(shape).astype(dtype))
+    real, imaginary = GENERATOR.standard_normal((2, *shape))
+    return cupy.asarray((real + 1j * imaginary if "complex" in dtype else real).astype(dtype))
 
 
 def check(result: cupy.ndarray, a: cupy.ndarray, b: cupy.ndarray) -> None:
-    expected = a.get().astype("float64") @ b.get().astype("float64")
+    expected = a.get().astype(complex if a.dtype.kind == "c" else float) @ b.get()
     error = abs(result.get() - expected).max() / abs(expected).max()
-    assert error <= {2: 3e-3, 4: 2e-5, 8: 1e-13}[result.itemsize], (error, result.dtype)
+    assert error <= {2: 3e-3, 4: 2e-5, 8: 1e-13}[result.real.itemsize], (error, result.dtype)
 
 
 def products() -> None:
-    for dtype in ("float16", "float32", "float64"):
+    for dtype in ("float16", "float32", "float64", "complex64", "complex128"):
         for shapes in [((1024, 512), (512, 768)), ((5, 301, 105), (5, 105, 203))]:
             a, b = [random(*shape, dtype=dtype) for shape in shapes]
             check(a @ b, a, b)

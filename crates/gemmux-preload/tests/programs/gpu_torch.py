@@ -16,12 +16,16 @@ def random(*shape: int, dtype: torch.dtype = torch.float) -> torch.Tensor:
 
 
 def exact(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().cpu().double()
+    return tensor.detach().cpu().to(torch.promote_types(tensor.dtype, torch.double))
 
 
 def check(result: torch.Tensor, expected: torch.Tensor, tolerance: float | None = None) -> None:
     error = ((exact(result) - expected).abs().max() / expected.abs().max()).item()
-    assert error <= (tolerance or TOLERANCES[result.dtype]), (error, result.dtype, result.shape)
+    assert error <= (tolerance or TOLERANCES[result.real.dtype]), (
+        error,
+        result.dtype,
+        result.shape,
+    )
 
 
 def products(name: str) -> None:
@@ -31,6 +35,7 @@ def products(name: str) -> None:
         a, b, bias, c = [random(*shape, dtype=dtype) for shape in shapes]
         product = exact(a) @ exact(b).T
         check(torch.mm(a, b.T), product)
+        check(torch.mm(a, a.mH), exact(a) @ exact(a).mH)
         check(torch.addmm(bias, a, b.T), product + exact(bias))
         check(torch.addmm(c, a, b.T, alpha=0.5, beta=-2), product / 2 - 2 * exact(c))
         check(torch.mv(a, b[0]), product[:, 0])

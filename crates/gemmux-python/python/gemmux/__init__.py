@@ -36,7 +36,7 @@ _threadpoolctl.register()
 # held. This one is refused for its shapes, before it reads any setting.
 with suppress(ValueError):
     _row = _ndarray((1, 2))
-    _native.multiply_arrays(_row, _row, None, None, (1.0, 0.0, None, None, "accurate"))
+    _native.multiply_arrays(_row, _row, None, None, (1.0, 0.0, None, None, "accurate", None))
 
 
 def matmul(
@@ -45,10 +45,11 @@ def matmul(
     /,
     out: Any = None,
     *,
-    alpha: float = 1.0,
-    beta: float = 0.0,
+    alpha: complex = 1.0,
+    beta: complex = 0.0,
     bias: Any = None,
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"] | None = None,
+    triangle: Literal["upper", "lower"] | None = None,
     device: str | None = None,
     precision: Literal["accurate", "strict", "fast"] = "accurate",
 ) -> Any:
@@ -56,14 +57,16 @@ def matmul(
 
     Args:
         a, b: NumPy arrays or array-likes, PyTorch tensors or CuPy arrays, with any strides. They may
-            differ in type. float16, bfloat16, float32, float64 and the 8-bit floats are read as
-            they are stored, and the result has their promoted type. Either or both may be `Weights`.
+            differ in type. Floats, complex numbers, integers and booleans are read as they are
+            stored, and the result has their promoted type. Either or both may be `Weights`.
         out: Where to write the result. It may overlap the other arrays. A float32 `out` keeps the
-            sums of 16-bit inputs unrounded.
+            sums of 16-bit floats unrounded, and an int32 one keeps those of narrower integers.
         alpha: Scales the product. With 0, `a` and `b` are never read.
         beta: Scales what `out` held. With 0, that is never read.
         bias: An array that broadcasts to the result.
         activation: A function applied to each element, last of all.
+        triangle: The only part of each matrix to compute, with its diagonal. The rest of `out` stays
+            as it is, and the rest of a new result is 0.
         device: Where to multiply arrays in host memory: "auto" or a name from `devices()`. The
             default is GEMMUX_DEVICE, or else "auto". CUDA tensors are multiplied where they are,
             on the current stream, without waiting. A product with `Weights` runs on their device,
@@ -81,7 +84,7 @@ def matmul(
         MemoryError: Host or device memory is exhausted.
         RuntimeError: The device is absent or has failed.
     """
-    options = (alpha, beta, activation, device, precision)
+    options = (alpha, beta, activation, device, precision, triangle)
     if type(a) is _ndarray and type(b) is _ndarray:
         result = _native.multiply_arrays(a, b, out, bias, options)
         if result is not None:

@@ -6,21 +6,38 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from . import _long_double
 from ._native import multiply_arrays, multiply_cupy, promotions
 from ._plain import check_plain, checked_values
 
-# alpha, beta, activation, device and precision.
-Options: TypeAlias = tuple[float, float, str | None, str | None, str]
+# alpha, beta, activation, device, precision and triangle.
+Options: TypeAlias = tuple[complex, complex, str | None, str | None, str, str | None]
 
 # The type of the product of each two formats that the library reads as they are stored.
 PROMOTIONS = {(first, second): result for first, second, result in promotions()}
 FORMATS = tuple(dict.fromkeys(first for first, _ in PROMOTIONS))
 # The formats that a result can have.
-FLOATS = tuple(name for name in FORMATS if name in PROMOTIONS.values())
+RESULTS = tuple(name for name in FORMATS if name in PROMOTIONS.values())
+# As in NumPy, a result may be written to an array of its own kind or of a later one.
+KINDS = ("bool", "uint", "int", "float", "complex")
+# The results whose sums an `out` of this wider type keeps.
+ACCUMULATORS = {"float16": "float32", "bfloat16": "float32"}
+ACCUMULATORS |= dict.fromkeys(("bool", "int8", "int16", "uint8", "uint16"), "int32")
 
 
 def unsupported(first: object, second: object) -> TypeError:
-    return TypeError(f"can't multiply {first} and {second}: convert to one of {', '.join(FLOATS)}")
+    return TypeError(f"can't multiply {first} and {second}: convert to one of {', '.join(RESULTS)}")
+
+
+def kind_of(dtype: Any) -> int:
+    """The place in `KINDS` of a type of NumPy's or PyTorch's."""
+    name = str(getattr(dtype, "name", dtype))
+    return next(index for index, kind in enumerate(KINDS) if kind in name)
+
+
+def is_integer(dtype: Any) -> bool:
+    """Booleans count too."""
+    return kind_of(dtype) <= KINDS.index("int")
 
 
 class Library(Protocol):
@@ -40,6 +57,9 @@ class Library(Protocol):
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Any: ...
 
+    def mask(self, shape: Sequence[int], triangle: str) -> Any:
+        """Returns a matrix that is True in that triangle."""
+
     def multiply(self, a: Any, b: Any, out: Any, bias: Any, options: Options) -> bool:
         """Returns False, with nothing done, if `out` can't be written where it is."""
 
@@ -54,44 +74,56 @@ class NumPy:
 
     def common_type(self, first: Any, second: Any) -> Any:
         if name := PROMOTIONS.get((first.name, second.name)):
-            # The promoted type is that of an operand, or else float32.
-            own = (dtype for dtype in (first, second) if dtype.name == name)
-            return next(own, np.dtype(np.float32)).newbyteorder("=")
+            # NumPy knows the name of bfloat16 only once ml_dtypes is imported.
+            own = [dtype for dtype in (first, second) if dtype.name == name]
+            return (own[0] if own else np.dtype(name)).newbyteorder("=")
         try:
             common = np.promote_types(first, second)
         except TypeError:
             raise unsupported(first, second) from None
-        if common.name not in FLOATS:
+        if not self._is_result(common):
             raise unsupported(first, second)
         return common.newbyteorder("=")
 
     def accumulator(self, dtype: Any) -> Any:
-        return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+        return np.dtype(ACCUMULATORS.get(dtype.name, dtype))
 
     def as_operand(self, array: Any, dtype: Any) -> Any:
         is_read = array.dtype.name in FORMATS and array.dtype.isnative
+        is_read = is_read and is_integer(array.dtype) == is_integer(dtype)
         return self.cast(array, array.dtype if is_read else dtype)
 
     def check_output(self, out: Any) -> None:
         if not isinstance(out, self.module.ndarray):
             raise TypeError(f"out must be a {self.module.__name__}.ndarray, not {type(out)}")
         check_plain("out", out)
-        if out.dtype.name not in FLOATS:
-            raise TypeError(f"out must hold floats, not {out.dtype}")
+        if not self._is_result(out.dtype):
+            raise TypeError(f"out must hold one of {', '.join(RESULTS)}, not {out.dtype}")
         if not getattr(out.flags, "writeable", True):
             raise ValueError("out is read-only")
 
     def cast(self, array: Any, dtype: Any) -> Any:
-        return np.require(array, dtype, ["ALIGNED"])
+        array = np.require(array, dtype, ["ALIGNED"])
+        # NumPy lets the strides of complex numbers be multiples of half an element.
+        return array.copy() if any(stride % array.itemsize for stride in array.strides) else array
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Any:
         return self.module.empty(tuple(shape), dtype)
 
+    def mask(self, shape: Sequence[int], triangle: str) -> Any:
+        keep = self.module.triu if triangle == "upper" else self.module.tril
+        return keep(self.module.ones(tuple(shape), bool))
+
     def multiply(self, a: Any, b: Any, out: Any, bias: Any, options: Options) -> bool:
+        if out.dtype.name not in FORMATS:
+            return _long_double.multiply(a, b, out, bias, options, self.mask)
         return multiply_arrays(a, b, np.asarray(out), bias, options) is not None
 
     def as_result(self, array: Any) -> Any:
         return array if array.ndim else array[()]
+
+    def _is_result(self, dtype: Any) -> bool:
+        return dtype.name in RESULTS or dtype.char in "gG"
 
 
 class CuPy(NumPy):

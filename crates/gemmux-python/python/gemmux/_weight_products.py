@@ -43,13 +43,13 @@ def placed(a: Any, b: Any, options: Options) -> tuple[Any, Any, Options]:
             "weights packed without a format serve only x @ w.T: write the product so, or pack"
             ' them with a format, such as "bf16_12"'
         )
-    alpha, beta, activation, device, precision = options
+    alpha, beta, activation, device, precision, triangle = options
     if device is not None and (name := device_name(device)) != "auto":
         a, b = (x.to(name) if type(x) is Weights and x.device != name else x for x in (a, b))
     first, *others = (x.device for x in (a, b) if type(x) is Weights)
     if others and others[0] != first:
         raise ValueError(f"weights are on {first} and {others[0]}: move them to one")
-    return a, b, (alpha, beta, activation, first, precision)
+    return a, b, (alpha, beta, activation, first, precision, triangle)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ def counted(operand: Any, other: Any, dtype_named: Callable[[str], Any]) -> Any:
         return operand
     dtype = "float32" if type(other) is Weights else other.dtype
     name = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
-    product_type = operand._held.product_type(name if name in FORMATS else "float32")
+    product_type = operand._held.product_type(
+        name if name in FORMATS and "float" in name else "float32"
+    )
     return Counted(operand, dtype_named(product_type))
 
 

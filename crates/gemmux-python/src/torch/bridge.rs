@@ -1,9 +1,9 @@
 //! Products of tensors that need no conversion.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyInt, PyTuple};
+use pyo3::types::PyTuple;
 
-use super::tensor::{self, Api, Tensor};
+use super::tensor::{self, Api, Tensor, is_number};
 use crate::input::{Input, model_for_result};
 use crate::product::{Options, Place, Product, shape_of_product};
 use crate::raise;
@@ -50,9 +50,7 @@ impl Bridge {
         let py = a.py();
         // An alpha or a beta that is a tensor may have a gradient.
         let mut scalars = options.iter_borrowed().take(2);
-        if !scalars.all(|it| it.is_instance_of::<PyFloat>() || it.is_instance_of::<PyInt>())
-            || self.is_observed(py)?
-        {
+        if !scalars.all(|it| is_number(&it)) || self.is_observed(py)? {
             return Ok(None);
         }
         let mut requires_grad = false;
@@ -120,7 +118,7 @@ impl Bridge {
                 self.api.mark_written.bind(py).call1((out,))?;
                 (out.clone(), c)
             }
-            (None, Some((model, dtype))) if !options.reads_output() => {
+            (None, Some((model, dtype))) if options.overwrites_output() => {
                 let shape = shape_of_product(a.shape(), b.shape())?;
                 self.api.empty(operands[model], (dtype, arrays.gpu), &shape)?
             }
@@ -142,7 +140,7 @@ impl Bridge {
         Ok(is_done.then_some(result))
     }
 
-    /// `None` unless the tensors all hold floats as they are stored, on one device.
+    /// `None` unless the tensors are all on one device, and can be used as they are stored.
     fn describe<'a, 'py>(
         &self,
         [a, b]: [&'a Tensor<'py>; 2],
@@ -170,6 +168,6 @@ impl Bridge {
             let Some(located) = locate(role, tensor)? else { return Ok(None) };
             *array = Some(located);
         }
-        Ok(Some(arrays))
+        Ok((!arrays.out.as_ref().is_some_and(|out| out.is_conjugated)).then_some(arrays))
     }
 }

@@ -1,15 +1,15 @@
 //! One call of `mm`, `addmm` or their like, as a product of gemmux's.
 
 use arrayvec::ArrayVec;
-use gemmux::{Activation, DType, Precision};
+use gemmux::{Activation, Complex64, DType, Precision};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFloat, PyInt, PyString, PyTuple};
+use pyo3::types::{PyComplex, PyDict, PyInt, PyString, PyTuple};
 
 use super::reason::{Exit, Reason, require};
 use super::rule::{self, Peer, Sizes};
-use super::tensor::{self, Api, Tensor};
+use super::tensor::{self, Api, Tensor, is_number};
 use crate::input::Input;
-use crate::product::{Options, Place, Product};
+use crate::product::{self, Options, Place, Product};
 use crate::strided::Strided;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +55,9 @@ impl<'py> Call<'_, 'py> {
     /// Computes the result, or says why not. A call that is passed on has lost none of its inputs.
     pub fn take(&self, backend: Backend, dtype: DType) -> Result<Tensor<'py>, Exit> {
         let py = self.args.py();
+        // PyTorch raises an error for these, and the program must still get it.
+        let is_refused = matches!(dtype, DType::Bool | DType::U16 | DType::U32 | DType::U64);
+        require(!is_refused, Reason::Arguments)?;
         let mut a = self.argument(self.operand(0)?, dtype)?;
         let mut b = self.argument(self.operand(1)?, dtype)?;
         let sizes = Sizes::of(&a.array, &b.array, self.signature.ranks)?;
@@ -84,8 +87,8 @@ impl<'py> Call<'_, 'py> {
         }
 
         let precision = for_gpu.map_or(Precision::Accurate, |(_, precision)| precision);
-        let mut options = self.options(backend, precision)?;
-        let addend = addend.filter(|_| options.beta != 0.0);
+        let mut options = self.options(backend, dtype, precision)?;
+        let addend = addend.filter(|_| options.beta != Complex64::ZERO);
         let c = match out {
             Some(out) => {
                 let others = addend.iter().filter(|addend| addend.array != out.array);
@@ -185,17 +188,27 @@ impl<'py> Call<'_, 'py> {
         let mut axes = out.array.shape.iter().zip(&out.array.strides);
         require(axes.all(|(&len, &stride)| len == 1 || stride != 0), Reason::Arguments)?;
         self.locate(&mut out, gpu)?;
+        require(!out.array.is_conjugated, Reason::Arguments)?;
         Ok(Some(out))
     }
 
-    fn options(&self, backend: Backend, precision: Precision) -> Result<Options, Exit> {
+    fn options(
+        &self,
+        backend: Backend,
+        dtype: DType,
+        precision: Precision,
+    ) -> Result<Options, Exit> {
         let py = self.args.py();
-        let alpha = self.scalar(intern!(py, "alpha"))?;
-        let beta = if self.signature.has_addend { self.scalar(intern!(py, "beta"))? } else { 0.0 };
+        let alpha = self.scalar(intern!(py, "alpha"), dtype)?;
+        let beta = match self.signature.has_addend {
+            true => self.scalar(intern!(py, "beta"), dtype)?,
+            false => Complex64::ZERO,
+        };
         // PyTorch's kernels differ in whether a NaN survives an alpha of 0.
-        require(alpha != 0.0, Reason::Arguments)?;
+        require(alpha != Complex64::ZERO, Reason::Arguments)?;
         let mut activation = None;
         if self.signature.has_activation {
+            require(dtype.is_real_float(), Reason::Arguments)?;
             let use_gelu = self.keyword(intern!(py, "use_gelu"))?;
             activation = Some(match (use_gelu.map_or(Ok(false), |it| it.is_truthy())?, backend) {
                 (false, _) => Activation::Relu,
@@ -204,16 +217,20 @@ impl<'py> Call<'_, 'py> {
                 (true, Backend::Cuda) => Activation::GeluTanh,
             });
         }
-        Ok(Options { alpha, beta, activation, device: None, precision })
+        Ok(Options { alpha, beta, activation, device: None, precision, triangle: None })
     }
 
-    fn scalar(&self, name: &Bound<'py, PyString>) -> Result<f64, Exit> {
-        let Some(scalar) = self.keyword(name)? else { return Ok(1.0) };
-        let is_real = scalar.is_instance_of::<PyFloat>() || scalar.is_instance_of::<PyInt>();
-        require(is_real, Reason::Arguments)?;
-        let value: f64 = scalar.extract()?;
-        // PyTorch refuses a scalar that overflows the accumulator.
-        require(value.abs() <= f64::from(f32::MAX), Reason::Arguments)?;
+    fn scalar(&self, name: &Bound<'py, PyString>, dtype: DType) -> Result<Complex64, Exit> {
+        let Some(scalar) = self.keyword(name)? else { return Ok(Complex64::ONE) };
+        let is_of_its_kind = match dtype.is_integer() {
+            true => scalar.is_instance_of::<PyInt>(),
+            false => dtype.is_complex() || !scalar.is_instance_of::<PyComplex>(),
+        };
+        require(is_number(&scalar) && is_of_its_kind, Reason::Arguments)?;
+        let value = product::scalar(&scalar)?;
+        // PyTorch refuses a scalar that overflows the accumulator, and these fit every one.
+        let most = if dtype.is_integer() { i8::MAX.into() } else { f64::from(f32::MAX) };
+        require(value.l1_norm() <= most, Reason::Arguments)?;
         Ok(value)
     }
 }
@@ -231,8 +248,8 @@ fn place_addend<'a>(
     options: &mut Options,
 ) -> Result<Option<&'a Strided>, Exit> {
     let Some(addend) = addend.filter(|addend| addend.array != c.array) else { return Ok(None) };
-    if options.beta == 1.0 {
-        options.beta = 0.0;
+    if options.beta == Complex64::ONE {
+        options.beta = Complex64::ZERO;
         return Ok(Some(&addend.array));
     }
     c.tensor.call_method1(intern!(c.tensor.py(), "copy_"), (&addend.tensor,))?;

@@ -96,7 +96,8 @@ impl Peer {
     ) -> Result<(Workload, Precision), Exit> {
         let workload = sizes.workload(a, b);
         drop_in::on_hopper(&workload, false).map_err(Reason::Rule)?;
-        let allows_tf32 = a.dtype == DType::F32 && allows_rounding(self.cuda_precision.bind(py))?;
+        let allows_tf32 = matches!(a.dtype, DType::F32 | DType::C64)
+            && allows_rounding(self.cuda_precision.bind(py))?;
         let precision = if allows_tf32 { Precision::Fast } else { Precision::Accurate };
         Ok((workload.precision(precision), precision))
     }

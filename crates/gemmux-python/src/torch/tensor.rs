@@ -7,7 +7,7 @@ use gemmux::{DType, Device};
 use once_cell::race::OnceBox;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::{PyComplex, PyFloat, PyInt, PyTuple, PyType};
 
 use super::allocator::Allocator;
 use crate::stream;
@@ -72,7 +72,7 @@ impl Api {
         ))
     }
 
-    /// Sets the origin of the tensor's `layout`, after checking that its elements are all there.
+    /// Completes the tensor's `layout`, after checking that its elements are all there.
     pub fn locate(&self, role: &str, tensor: &Tensor<'_>, layout: &mut Strided) -> PyResult<()> {
         let axes = layout.shape.iter().copied().zip(layout.strides.iter().copied());
         let held = self.storage_bytes(tensor).map_err(|_| no_data(role))?;
@@ -80,6 +80,8 @@ impl Api {
             return Err(no_data(role));
         }
         layout.origin = address(tensor)?;
+        layout.is_conjugated = layout.dtype.is_complex()
+            && tensor.call_method0(intern!(tensor.py(), "is_conj"))?.is_truthy()?;
         layout.check_origin(role)
     }
 
@@ -177,6 +179,13 @@ pub fn layout(tensor: &Tensor<'_>, dtype: DType) -> PyResult<Strided> {
         layout.strides.push(stride.extract()?);
     }
     Ok(layout)
+}
+
+/// Whether a scalar is one of Python's numbers, and so has no gradient.
+pub fn is_number(scalar: &Bound<'_, PyAny>) -> bool {
+    scalar.is_instance_of::<PyFloat>()
+        || scalar.is_instance_of::<PyInt>()
+        || scalar.is_instance_of::<PyComplex>()
 }
 
 pub(super) fn address(tensor: &Tensor<'_>) -> PyResult<usize> {

@@ -33,6 +33,11 @@ impl Reader {
     fn read(&self, py: Python<'_>, name: &str) -> PyResult<Held> {
         py.detach(|| {
             let storage = match self.0.get(name).map_err(raise_for_file)? {
+                Weights::Dense(tensor) if !tensor.dtype().is_real_float() => {
+                    let message =
+                        format!("{name:?} holds {}, and weights are floats", tensor.dtype());
+                    return Err(PyTypeError::new_err(message));
+                }
                 Weights::Dense(tensor) => Storage::Plain(tensor),
                 Weights::Quantised(weights) => Storage::Quantised(weights),
             };

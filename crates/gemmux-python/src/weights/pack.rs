@@ -49,7 +49,7 @@ impl Raw<'_> {
 }
 
 pub fn dtype_named(name: &str) -> PyResult<DType> {
-    let dtype = DType::ALL.iter().copied().find(|dtype| dtype.numpy_name() == name);
+    let dtype = DType::ALL.iter().copied().find(|it| it.is_real_float() && it.numpy_name() == name);
     dtype.ok_or_else(|| PyTypeError::new_err(format!("expected floats, not {name}: convert them")))
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::error::{Result, bail};
 use crate::format::{DType, Quantisation};
-use crate::problem::{Alignment, Options, Precision, Problem, Signature};
+use crate::problem::{Alignment, Options, Precision, Problem, Signature, Triangle};
 use crate::tensor::Layout;
 
 /// The sizes, type and layout of a product of dense matrices, to
@@ -24,6 +24,7 @@ pub struct Workload {
     pub(crate) sizes: [usize; 3],
     pub(crate) transposed: [bool; 2],
     pub(crate) precision: Precision,
+    pub(crate) triangle: Option<Triangle>,
 }
 
 impl Workload {
@@ -31,7 +32,14 @@ impl Workload {
     #[inline]
     pub fn new(dtype: DType, m: usize, n: usize, k: usize) -> Self {
         let precision = Precision::default();
-        Self { dtype, batch: 1, sizes: [m, n, k], transposed: [false; 2], precision }
+        Self {
+            dtype,
+            batch: 1,
+            sizes: [m, n, k],
+            transposed: [false; 2],
+            precision,
+            triangle: None,
+        }
     }
 
     /// This many such products, each with its own A and B.
@@ -56,6 +64,12 @@ impl Workload {
     #[inline]
     pub fn precision(self, precision: Precision) -> Self {
         Self { precision, ..self }
+    }
+
+    /// The only part of C that is computed, which needs `m` and `n` to be equal.
+    #[inline]
+    pub fn triangle(self, triangle: impl Into<Option<Triangle>>) -> Self {
+        Self { triangle: triangle.into(), ..self }
     }
 
     /// The shapes of A, B and C as they are stored.
@@ -95,19 +109,23 @@ impl Workload {
             quantised,
             conjugated: [false; 3],
         };
-        Problem::new(signature, &Options { precision: self.precision, ..Options::PLAIN })
+        let Self { precision, triangle, .. } = *self;
+        Problem::new(signature, &Options { precision, triangle, ..Options::PLAIN })
     }
 }
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { dtype, batch, sizes: [m, n, k], transposed, precision } = *self;
+        let Self { dtype, batch, sizes: [m, n, k], transposed, precision, triangle } = *self;
         if batch != 1 {
             write!(f, "{batch}x")?;
         }
         write!(f, "{m}x{n}x{k} {dtype}")?;
         for (name, _) in ["A", "B"].into_iter().zip(transposed).filter(|&(_, turned)| turned) {
             write!(f, ", {name} transposed")?;
+        }
+        if let Some(triangle) = triangle {
+            write!(f, ", {triangle} triangle")?;
         }
         if precision != Precision::default() {
             write!(f, ", {precision}")?;

@@ -5,10 +5,9 @@
 use std::ffi::c_void;
 
 use super::{Reason, multiply_adds, require};
-use crate::Workload;
 use crate::backend::registry;
-use crate::format::Float;
 use crate::host::borrowed_pool::BorrowedPool;
+use crate::{DType, Workload};
 
 /// The library that would multiply a program's matrices on the CPU.
 #[derive(Clone, Copy, Debug)]
@@ -52,7 +51,7 @@ impl CpuLibrary {
     }
 
     /// Whether it is more than the reference's plain loops. gemmux then never takes a product of
-    /// `f32` or `f64` with a vector.
+    /// BLAS's types with a vector.
     pub fn is_tuned(&self) -> bool {
         self.class != Class::Reference
     }
@@ -62,13 +61,16 @@ impl CpuLibrary {
     pub fn is_slower_on(&self, workload: &Workload) -> Result<(), Reason> {
         let Workload { dtype, batch, sizes: [m, n, k], .. } = *workload;
         let work = multiply_adds(workload);
-        match (dtype.as_float().ok_or(Reason::NoFaster)?, self.class) {
-            // A BLAS has no such types, so the program's own loops would run.
-            (Float::F16 | Float::Bf16, _) => Ok(()),
-            (_, Class::Reference) => require(work >= 1 << 9, Reason::TooSmall),
-            (_, Class::Unbeaten) => Err(Reason::NoFaster),
-            (_, Class::Unmeasured) => Err(Reason::UnmeasuredCpu),
-            (Float::F32 | Float::F64, Class::Tuned) => {
+        // A BLAS has no such types, so the program's own loops would run.
+        if dtype.is_integer() || matches!(dtype, DType::F16 | DType::Bf16) {
+            return Ok(());
+        }
+        require(matches!(dtype.part(), DType::F32 | DType::F64), Reason::NoFaster)?;
+        match self.class {
+            Class::Reference => require(work >= 1 << 9, Reason::TooSmall),
+            Class::Unbeaten => Err(Reason::NoFaster),
+            Class::Unmeasured => Err(Reason::UnmeasuredCpu),
+            Class::Tuned => {
                 // With a vector, both wait for memory.
                 require(m.min(n).min(k) >= 2, Reason::NoFaster)?;
                 let is_skinny = m.min(n) <= 32 || k <= 16;

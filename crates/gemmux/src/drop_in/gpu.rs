@@ -4,7 +4,7 @@
 
 use super::{Reason, multiply_adds, require};
 use crate::format::Float;
-use crate::{Device, DeviceInfo, DeviceKind, Precision, Workload};
+use crate::{DType, Device, DeviceInfo, DeviceKind, Precision, Workload};
 
 /// The H200 is the H100's processor with faster memory.
 fn is_a_measured_model(model: &str) -> bool {
@@ -38,7 +38,10 @@ pub fn on_gpu(workload: &Workload, is_aligned: bool, gpu: &DeviceInfo) -> Result
 
 /// As [`on_gpu`] for a GPU that is measured. It is quick enough to ask before finding the GPU.
 pub fn on_hopper(workload: &Workload, is_aligned: bool) -> Result<(), Reason> {
-    let Workload { dtype, batch, sizes: [m, n, k], precision, .. } = *workload;
+    let Workload { dtype, batch, sizes: [m, n, k], precision, triangle, .. } = *workload;
+    if dtype.is_complex() || triangle.is_some() {
+        return with_extra_passes(workload);
+    }
     let float = dtype.as_float().ok_or(Reason::NoFaster)?;
     if batch >= 4096 && m.max(n).max(k) <= 16 && m.min(n).min(k) >= 2 {
         return Ok(());
@@ -59,6 +62,19 @@ pub fn on_hopper(workload: &Workload, is_aligned: bool) -> Result<(), Reason> {
         }
         (Float::F32, Precision::Fast) => require(is_ragged(1 << 31, 128), Reason::AllowsTf32),
         (Float::F16 | Float::Bf16, _) => require(is_ragged(1 << 31, 32), Reason::NoFaster),
+    }
+}
+
+/// Complex numbers and triangles are rewritten to real products, with passes of their own over the
+/// operands. Only the tensor cores' lead in `f32` repays those, and only with long sides.
+fn with_extra_passes(workload: &Workload) -> Result<(), Reason> {
+    require(multiply_adds(workload) >= 1 << 32, Reason::TooSmall)?;
+    let least = if workload.triangle.is_some() { 512 } else { 128 };
+    require(workload.sizes.iter().all(|&side| side >= least), Reason::NoFaster)?;
+    match (workload.dtype.part(), workload.precision) {
+        (DType::F32, Precision::Accurate) => Ok(()),
+        (DType::F32, Precision::Fast) => Err(Reason::AllowsTf32),
+        _ => Err(Reason::NoFaster),
     }
 }
 

@@ -64,9 +64,11 @@ fn require(holds: bool, otherwise: Reason) -> Result<(), Reason> {
     if holds { Ok(()) } else { Err(otherwise) }
 }
 
-/// The work of a product. It is counted in integers, because a call that is passed on must raise no
-/// floating-point flag.
+/// The work of a product in real multiply-adds, with a triangle as half of its matrix. It is counted
+/// in integers, because a call that is passed on must raise no floating-point flag.
 #[inline]
 fn multiply_adds(workload: &Workload) -> usize {
-    workload.sizes.into_iter().fold(workload.batch, usize::saturating_mul)
+    let whole = workload.sizes.into_iter().fold(workload.batch, usize::saturating_mul);
+    let terms = if workload.triangle.is_some() { whole.div_ceil(2) } else { whole };
+    terms.saturating_mul(if workload.dtype.is_complex() { 4 } else { 1 })
 }

@@ -10,7 +10,7 @@ import torch
 from .._plain import carries_more, check_plain, checked_values
 from .._weights import Weights
 from .bridge import BRIDGE, PLAIN_TYPES
-from .library import FLOATS, check_device
+from .library import RESULTS, check_device
 
 ROLES = ("a", "b", "out", "bias")
 # PyTorch's tracers put these in the place of plain tensors.
@@ -28,16 +28,19 @@ def as_tensors(arguments: tuple[Any, ...], is_compiling: bool) -> list[Any]:
         elif value is not None and type(value) is not Weights:
             check_plain(role, value)
     a, b, out, bias = arguments
-    if out is not None and not (isinstance(out, torch.Tensor) and out.dtype in FLOATS):
-        raise TypeError("out must be a torch.Tensor of floats")
+    if out is not None and not (isinstance(out, torch.Tensor) and out.dtype in RESULTS):
+        raise TypeError("out must be a torch.Tensor of a type that a product can have")
 
     def adopt(role: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor) or type(value) is Weights:
             return value
         value = value if is_compiling else checked_values(role, value)
         assert first is not None
-        # PyTorch would round Python's floats to float32.
-        dtype = torch.float64 if first.dtype == torch.float64 else None
+        tensor = torch.as_tensor(value, device=first.device)
+        if first.dtype not in (torch.float64, torch.complex128):
+            return tensor
+        # PyTorch has rounded Python's floats to float32.
+        dtype = torch.complex128 if tensor.is_complex() else torch.float64
         return torch.as_tensor(value, dtype=dtype, device=first.device)
 
     return [adopt("a", a), adopt("b", b), out, None if bias is None else adopt("bias", bias)]

@@ -78,6 +78,12 @@ class _Call(NamedTuple):
     def product(self, a: Any, b: Any, bias: Any, dtype: Any) -> Any:
         return MATMUL(a, b, bias, self.alpha, None, self.device, self.precision, dtype)
 
+    def gradient(self, a: Any, b: Any, dtype: Any) -> Any:
+        """The gradient of an operand of this type. A real one gets only the real part."""
+        if dtype.is_complex or not (a.is_complex() or b.is_complex()):
+            return self.product(a, b, None, dtype)
+        return self.product(a, b, None, None).real.to(dtype)
+
 
 class _Linear(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
     """`alpha * a @ b + bias`.
@@ -109,6 +115,7 @@ class _Linear(torch.autograd.function._SingleLevelFunction):  # type: ignore[mis
         grad_a = grad_b = grad_bias = None
         if ctx.needs_input_grad[2]:
             grad_bias = grad.to(torch.promote_types(grad.dtype, bias[1])).sum_to_size(bias[0])
+            grad_bias = grad_bias if bias[1].is_complex else grad_bias.real
 
         # The gradient gets the operands' type, so that 16-bit layers stay on the matrix units.
         grad = grad.to(common_type(a_type, b_type))
@@ -118,11 +125,11 @@ class _Linear(torch.autograd.function._SingleLevelFunction):  # type: ignore[mis
         if len(a_shape) == 1:
             grad, a_matrix = grad.unsqueeze(-2), (1, *a_shape)
         if ctx.needs_input_grad[0]:
-            operands = _fold_broadcast(grad, b.reshape(b_matrix).mT, a_matrix)
-            grad_a = ctx.call.product(*operands, None, a_type).reshape(a_shape)
+            operands = _fold_broadcast(grad, b.reshape(b_matrix).mH, a_matrix)
+            grad_a = ctx.call.gradient(*operands, a_type).reshape(a_shape)
         if ctx.needs_input_grad[1]:
-            operands = _fold_broadcast(a.reshape(a_matrix).mT, grad, b_matrix)
-            grad_b = ctx.call.product(*operands, None, b_type).reshape(b_shape)
+            operands = _fold_broadcast(a.reshape(a_matrix).mH, grad, b_matrix)
+            grad_b = ctx.call.gradient(*operands, b_type).reshape(b_shape)
         return grad_a, grad_b, grad_bias, None
 
     @staticmethod

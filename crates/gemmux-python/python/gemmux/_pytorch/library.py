@@ -5,16 +5,19 @@ from typing import Any
 
 import torch
 
-from .._libraries import PROMOTIONS, Options, unsupported
+from .._libraries import ACCUMULATORS, PROMOTIONS, Options, is_integer, unsupported
 from .bridge import BRIDGE
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# An older PyTorch lacks some formats.
+# An older PyTorch lacks some formats. An integer beside a float has PyTorch's promotion, which never
+# widens the float as NumPy's may.
 PROMOTED = {
     (getattr(torch, first), getattr(torch, second)): getattr(torch, result)
     for (first, second), result in PROMOTIONS.items()
-    if hasattr(torch, first) and hasattr(torch, second)
+    if hasattr(torch, first) and hasattr(torch, second) and hasattr(torch, result)
+    if is_integer(first) == is_integer(second)
 }
+RESULTS = tuple(dict.fromkeys(PROMOTED.values()))
+WIDER = {getattr(torch, own, None): getattr(torch, wide) for own, wide in ACCUMULATORS.items()}
 
 
 def common_type(first: Any, second: Any) -> Any:
@@ -24,13 +27,18 @@ def common_type(first: Any, second: Any) -> Any:
         common = first if first == second else torch.promote_types(first, second)
     except RuntimeError:
         raise unsupported(first, second) from None
-    if common not in FLOATS:
+    if common not in RESULTS:
         raise unsupported(first, second)
     return common
 
 
 def accumulator(dtype: Any) -> Any:
-    return dtype if dtype == torch.float64 else torch.float32
+    return WIDER.get(dtype, dtype)
+
+
+def mask(shape: Sequence[int], triangle: str, device: Any) -> Any:
+    ones = torch.ones(shape, dtype=torch.bool, device=device)
+    return ones.triu() if triangle == "upper" else ones.tril()
 
 
 class PyTorch:
@@ -50,13 +58,16 @@ class PyTorch:
         self._check("out", out)
 
     def as_operand(self, array: Any, dtype: Any) -> Any:
-        return array if (array.dtype, array.dtype) in PROMOTED else array.to(dtype)
+        return array if (array.dtype, dtype) in PROMOTED else array.to(dtype)
 
     def cast(self, array: Any, dtype: Any) -> Any:
         return array if array.dtype == dtype else array.to(dtype)
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Any:
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def mask(self, shape: Sequence[int], triangle: str) -> Any:
+        return mask(shape, triangle, self.device)
 
     def multiply(self, a: Any, b: Any, out: Any, bias: Any, options: Options) -> bool:
         return not out.is_neg() and BRIDGE.multiply(a, b, out, bias, options) is not None

@@ -8,36 +8,45 @@ import torch
 from .._convert import convert_and_multiply
 from .._libraries import Options
 from .._native import result_shape
+from .._triangle import check_triangle
 from .autograd import activate, differentiate
 from .bridge import BRIDGE
-from .library import PyTorch, accumulator, check_device, common_type
+from .library import PyTorch, accumulator, check_device, common_type, mask
 from .schema import LIBRARY, MATMUL
 from .shapes import batch_rule, symbolic_shape
 
 
 def multiply_observed(a: Any, b: Any, out: Any, bias: Any, options: Options) -> Any:
-    alpha, beta, activation, device, precision = options
+    alpha, beta, activation, device, precision, triangle = options
     if out is None and beta:
         raise ValueError("beta scales what out holds: pass an out")
+    if triangle is not None:
+        check_triangle(triangle, a, b, bias, activation)
     if beta:
         held = beta * out.to(accumulator(out.dtype))
         bias = held if bias is None else held + bias
-        a = a.double() if out.dtype == torch.float64 else a
+        own = common_type(a.dtype, b.dtype)
+        if common_type(own, out.dtype) not in (own, accumulator(own)):
+            a = a.to(common_type(own, out.dtype))
     dtype = None if out is None else out.dtype
-    if isinstance(alpha, torch.Tensor):
-        # The scale has a gradient or is traced, so PyTorch must see it applied.
+    if isinstance(alpha, (torch.Tensor, complex)):
+        # The operator's scale is a real constant, so PyTorch applies any other.
         if out is None:
             a, b = autocast(a), autocast(b)
             dtype = common_type(a.dtype, b.dtype)
         result = alpha * MATMUL(a, b, None, 1.0, None, device, precision, accumulator(dtype))
-        result = activate(result if bias is None else result + bias, activation).to(dtype)
+        result = activate(result if bias is None else result + bias, activation)
+        if not torch.can_cast(result.dtype, dtype):
+            raise TypeError(f"alpha or the bias makes a product of {dtype} {result.dtype}")
+        result = result.to(dtype)
     else:
         result = MATMUL(a, b, bias, alpha, activation, device, precision, dtype)
-    if out is None:
-        return result
-    if out.shape != result.shape:
+    if out is not None and out.shape != result.shape:
         raise ValueError(f"out has shape {list(out.shape)}, and needs {list(result.shape)}")
-    return out.copy_(result)
+    if triangle is not None:
+        rest = torch.zeros_like(result) if out is None else out
+        result = torch.where(mask(result.shape[-2:], triangle, result.device), result, rest)
+    return result if out is None else out.copy_(result)
 
 
 # The dispatcher leaves out the last arguments where they have their default values.
@@ -51,7 +60,7 @@ def _compute(
     precision: str = "accurate",
     out_dtype: Any = None,
 ) -> Any:
-    options = (alpha, 0.0, activation, device, precision)
+    options = (alpha, 0.0, activation, device, precision, None)
     out = None
     if out_dtype is not None and not out_dtype == a.dtype == b.dtype:
         out = a.new_empty(result_shape(a.shape, b.shape), dtype=out_dtype)
@@ -110,6 +119,8 @@ def _register() -> None:
         keys = torch.DispatchKeySet(getattr(torch.DispatchKey, f"Autocast{backend}"))
         LIBRARY.impl("matmul", partial(_under_autocast, keys), f"Autocast{backend}")
     LIBRARY.impl("matmul", differentiate, "Autograd", with_keyset=True)
+    # The kernel reads a lazy conjugate as it is stored, so PyTorch need not make a copy of it.
+    LIBRARY.impl("matmul", torch.library.fallthrough_kernel, "Conjugate")
     torch.library.register_fake(MATMUL, _fake, lib=LIBRARY)
     torch.library.register_vmap(MATMUL, batch_rule, lib=LIBRARY)
 

@@ -58,7 +58,7 @@ def _matmul(a: Any, b: Any, out: Any, bias: Any, options: Options) -> Any:
             )
         weights = [x for x in (a, b) if type(x) is Weights]
         is_one_layer = len(weights) == 1 and weights[0].ndim > 1 and out is None and not options[1]
-        if HAS_OPERATOR and is_one_layer and not _is_recorded(tensors):
+        if HAS_OPERATOR and is_one_layer and not options[5] and not _is_recorded(tensors):
             return _differentiable(a, b, bias, options)
         return _public_matmul(_decoded(a, b, home), _decoded(b, a, home), out, bias, options)
     if out is None:
@@ -72,7 +72,7 @@ if HAS_OPERATOR:
 
 
 def _public_matmul(a: Any, b: Any, out: Any, bias: Any, options: Options) -> Any:
-    names = ("alpha", "beta", "activation", "device", "precision")
+    names = ("alpha", "beta", "activation", "device", "precision", "triangle")
     keywords: dict[str, Any] = dict(zip(names, options, strict=True))
     return gemmux.matmul(a, b, out, bias=bias, **keywords)
 
@@ -99,7 +99,7 @@ def _decoded(operand: Any, other: Any, home: Any) -> Any:
 
 def _differentiable(a: Any, b: Any, bias: Any, options: Options) -> Any:
     """The product of a tensor and weights, which stay compressed until the backward pass."""
-    alpha, _, activation, _, precision = options
+    alpha, _, activation, _, precision, _ = options
     is_left = type(b) is Weights
     x, weights = (_under_autocast(a), b) if is_left else (_under_autocast(b), a)
     dtype = common_type(x.dtype, counted(weights, x, _dtype_named).dtype)

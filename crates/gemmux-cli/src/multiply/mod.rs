@@ -1,81 +1,27 @@
 //! `gemmux multiply`: the product of arrays in files.
 
+mod options;
+
 use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::builder::{OsStringValueParser, TypedValueParser};
-use gemmux::{Activation, AnyGemm, AnyTensor, DType, Device, DeviceKind};
+use gemmux::{AnyGemm, AnyTensor, DType, Device, DeviceKind};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::arguments::{Method, Place, one_of};
+pub use self::options::Arguments;
 use crate::blocks::{self, Block, Limits};
 use crate::files::{Array, Location, Output};
 use crate::operand::{self, Operand};
-use crate::{interrupt, preview, units};
-
-const EXAMPLES: &str = "\
-An array is FILE.npy or MODEL:NAME, where MODEL is a .safetensors file, a .gguf file or a
-model's folder. A file of one tensor needs no name. A and B may be quantised.
-
-Examples:
-  gemmux multiply a.npy b.npy -o c.npy
-  gemmux multiply a.npy b.npy --alpha -1 --beta 1 --add c.npy -o c.npy
-  gemmux multiply x.npy model.gguf:blk.0.ffn_up.weight --transpose-b
-  gemmux multiply x.npy model.safetensors:dense.weight --transpose-b \\
-      --bias model.safetensors:dense.bias --activation gelu -o out.safetensors:hidden";
-
-fn location() -> impl TypedValueParser<Value = Location> {
-    OsStringValueParser::new().try_map(Location::parse)
-}
-
-/// Compute C = act(alpha*A*B + beta*C0 + bias), by the rules of NumPy's matmul
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Arguments {
-    /// The left operand: a vector, a matrix or a batch of matrices
-    #[arg(value_parser = location())]
-    a: Location,
-    /// The right operand. If its type differs, both are promoted as in NumPy
-    #[arg(value_parser = location())]
-    b: Location,
-    /// Where to write the result [default: print its corners]
-    #[arg(short, long, value_name = "C", value_parser = location())]
-    output: Option<Location>,
-    #[command(flatten)]
-    place: Place,
-    #[command(flatten)]
-    method: Method,
-    /// Scale the product
-    #[arg(long, value_name = "X", default_value_t = 1.0, allow_hyphen_values = true)]
-    alpha: f64,
-    /// Add an array of the result's shape
-    #[arg(long, value_name = "C0", value_parser = location())]
-    add: Option<Location>,
-    /// Scale the added array [default: 1]
-    #[arg(long, value_name = "X", requires = "add", allow_hyphen_values = true)]
-    beta: Option<f64>,
-    /// Add an array that broadcasts to the result: [n] for each column, [m, 1] for each row
-    #[arg(long, value_name = "V", value_parser = location())]
-    bias: Option<Location>,
-    /// Apply a function to each element, last of all
-    #[arg(long, value_name = "F", value_parser = one_of(Activation::ALL, Activation::name))]
-    activation: Option<Activation>,
-    /// The result's type: the inputs' promoted type, or f32 for narrower ones [default: that of
-    /// C0, or the promoted type; f32 for bf16 in an .npy file]
-    #[arg(long, value_name = "T", value_parser = one_of(DType::ALL, DType::name))]
-    output_dtype: Option<DType>,
-    /// The type of .npy inputs whose elements are bytes of no type (|V1, |V2)
-    #[arg(long, value_name = "T", value_parser = one_of(DType::ALL, DType::name))]
-    void_dtype: Option<DType>,
-}
+use crate::{interrupt, preview, shape, units};
 
 /// The arguments, with their files and device open.
 struct Job<'a> {
     arguments: &'a Arguments,
     device: Device,
     a: Array,
-    b: Array,
+    /// `None` if B is the same array as A, so that a symmetric product is noticed.
+    b: Option<Array>,
     add: Option<Array>,
     bias: Option<Array>,
     output: Option<Output<'a>>,
@@ -92,7 +38,7 @@ pub fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
     let mut job = Job {
         arguments,
         a: read(a)?,
-        b: read(b)?,
+        b: (a != b).then(|| read(b)).transpose()?,
         add: add.as_ref().map(read).transpose()?,
         bias: bias.as_ref().map(read).transpose()?,
         output,
@@ -132,9 +78,8 @@ impl Job<'_> {
             Some(add) => promoted.promoted(add.dtype()),
             None => promoted,
         };
-        let Some(output) = arguments.output_dtype else {
-            return Ok(if fits(natural) { natural } else { accumulator });
-        };
+        let usual = if is_result(&natural) && fits(natural) { natural } else { accumulator };
+        let output = arguments.output_dtype.unwrap_or(usual);
         if !is_result(&output) {
             let choices = DType::ALL.iter().filter(|it| is_result(it)).map(|it| it.name());
             bail!("the result must be {}, not {output}", Vec::from_iter(choices).join(" or "));
@@ -142,12 +87,44 @@ impl Job<'_> {
         if let Some(add) = add.as_ref().filter(|add| !holds(output, add)) {
             bail!("the added array is {}, so the result can't be {output}", add.dtype());
         }
-        ensure!(fits(output), "NumPy has no {output}: write f32, or a .safetensors file");
+        match output {
+            _ if fits(output) => {}
+            DType::C128 => bail!("safetensors has no {output}: write an .npy file"),
+            _ => bail!("NumPy has no {output}: write f32, or a .safetensors file"),
+        }
+        // A larger integer may have been rounded as it was parsed.
+        let mut scalars = [arguments.alpha].into_iter().chain(arguments.beta);
+        let are_exact = scalars.all(|scalar| scalar.re.abs() < 2_f64.powi(53));
+        ensure!(are_exact || !output.is_integer(), "alpha and beta of integers must be below 2^53");
         Ok(output)
     }
 
     fn operands(&self) -> Result<[Operand<'_>; 2]> {
-        Ok(self.arguments.method.operands(self.a.operand()?, self.b.operand()?))
+        let Arguments { ref method, conjugate_a, conjugate_b, .. } = *self.arguments;
+        let [a, b] =
+            [(&self.a, conjugate_a), (self.b(), conjugate_b)].map(|(array, is_conjugated)| {
+                anyhow::Ok(
+                    array
+                        .operand()?
+                        .map_plain(|it| Ok(if is_conjugated { it.conj() } else { it }))?,
+                )
+            });
+        Ok(method.operands(a?, b?))
+    }
+
+    fn b(&self) -> &Array {
+        self.b.as_ref().unwrap_or(&self.a)
+    }
+
+    /// The result's last axes that every block must span. A part of a matrix has no triangle of its
+    /// own, and a symmetric matrix that fits in memory is computed from one.
+    fn whole_axes(&self, (dtype, shape): (DType, &[usize])) -> Result<usize> {
+        let Arguments { method, triangle, .. } = self.arguments;
+        let bytes =
+            shape.iter().rev().take(2).fold(dtype.size(), |all, &len| all.saturating_mul(len));
+        let is_symmetric = self.b.is_none() && method.transpose_a != method.transpose_b;
+        let is_whole = triangle.is_some() || is_symmetric && bytes <= Limits::GPU.bytes;
+        Ok(blocks::whole_axes(self.operands()?).max(if is_whole { 2 } else { 0 }))
     }
 
     /// The shape of the result, once all operands are known to fit it.
@@ -170,11 +147,14 @@ impl Job<'_> {
         let Some(home) = operand::home(self.operands()?, shape, precision, &self.device)? else {
             return Ok(());
         };
-        match self.a.move_to(&home).and_then(|()| self.b.move_to(&home)) {
+        let mut move_to = |device: &Device| {
+            [&mut self.a].into_iter().chain(&mut self.b).try_for_each(|it| it.move_to(device))
+        };
+        match move_to(&home) {
             Ok(()) => self.device = home,
             Err(_) if self.device.name() == "auto" => {
                 self.device = Device::open("cpu")?;
-                self.a.move_to(&self.device).and_then(|()| self.b.move_to(&self.device))?;
+                move_to(&self.device)?;
             }
             Err(cause) => return Err(cause.into()),
         }
@@ -188,23 +168,20 @@ impl Job<'_> {
         device: &Device,
         tally: &mut Tally,
     ) -> Result<AnyTensor> {
-        let Arguments { method, alpha, beta, activation, .. } = self.arguments;
+        let Arguments { method, alpha, beta, activation, triangle, .. } = self.arguments;
         let [a, b] = block.operands(self.operands()?)?;
         let bias =
             self.bias.as_ref().map(|bias| anyhow::Ok(block.of(bias.view()?)?)).transpose()?;
         let gemm = (AnyGemm::new(a, b).on(device).precision(method.precision))
             .alpha(*alpha)
-            .beta(beta.unwrap_or(if self.add.is_some() { 1.0 } else { 0.0 }))
+            .beta(beta.unwrap_or(if self.add.is_some() { 1.0 } else { 0.0 }.into()))
+            .triangle(*triangle)
             .bias(bias)
             .activation(*activation);
         let mut c = match &self.add {
             None => AnyTensor::zeros(output, block.shape())?,
-            Some(add) => block.of(add.view()?)?.to_host()?,
+            Some(add) => widened(block.of(add.view()?)?.to_host()?, output)?,
         };
-        if c.dtype() != output {
-            let widened = AnyTensor::from_values(output, c.shape(), c.values()?)?;
-            c = widened;
-        }
         // Planning compiles the kernel, which is no part of the product's time.
         let plan = gemm.plan(c.view())?;
         let start = Instant::now();
@@ -232,12 +209,13 @@ impl Job<'_> {
     fn finish(&self, (dtype, shape): (DType, &[usize]), out: &mut dyn Write) -> Result<()> {
         let ([a, b], len) = (self.operands()?, shape.iter().product::<usize>());
         let depth = a.shape().last().copied().unwrap_or(0);
+        let operations = 2.0 * shape::real_products(dtype) * len as f64 * depth as f64;
         let mut tally = Tally::default();
         let mut multiply = |take: &mut dyn FnMut(&[u8]) -> Result<()>| {
-            let blocks = self.blocks((shape, blocks::whole_axes([a, b])), depth, dtype);
+            let blocks = self.blocks((shape, self.whole_axes((dtype, shape))?), depth, dtype);
             // The process ends after this product, so only its own later blocks can repay a GPU's start.
             let device = self.device.clone().with_start_up_counted(blocks.len() == 1);
-            let bar = progress_bar(blocks.len(), len as f64 * depth as f64)?;
+            let bar = progress_bar(blocks.len(), operations)?;
             for block in bar.wrap_iter(blocks) {
                 let c = self
                     .compute((&block, dtype), &device, &mut tally)
@@ -260,7 +238,7 @@ impl Job<'_> {
                 elements.extend_from_slice(block);
                 Ok(())
             })?;
-            preview::write(out, |index| dtype.decode(&elements[index * dtype.size()..]), shape)?;
+            preview::write(out, (dtype, &elements), shape)?;
         }
         let mut report = || {
             if let Some(output) = &self.output {
@@ -277,7 +255,7 @@ impl Job<'_> {
             writeln!(out, "device  {}", tally.devices.join(", then "))?;
             writeln!(out, "kernel  {}", tally.kernel.as_deref().unwrap_or_default())?;
             writeln!(out, "time    {}", units::time(tally.time))?;
-            writeln!(out, "rate    {}", units::rate(2.0 * len as f64 * depth as f64, tally.time))
+            writeln!(out, "rate    {}", units::rate(operations, tally.time))
         };
         match report() {
             // The file has been replaced, and a failure would invite a retry that adds twice.
@@ -292,7 +270,7 @@ impl Job<'_> {
         let operand = |array: &Array, is_transposed| {
             format!("{}{}", array.label, if is_transposed { " transposed" } else { "" })
         };
-        let (a, b) = (operand(&self.a, method.transpose_a), operand(&self.b, method.transpose_b));
+        let (a, b) = (operand(&self.a, method.transpose_a), operand(self.b(), method.transpose_b));
         let others = [("C", &self.add), ("the bias", &self.bias)].into_iter();
         let others: String = others
             .filter_map(|(role, array)| Some(format!(", {role} is {}", array.as_ref()?.label)))
@@ -301,10 +279,24 @@ impl Job<'_> {
     }
 }
 
+/// The same values in a type that holds them.
+fn widened(tensor: AnyTensor, dtype: DType) -> Result<AnyTensor> {
+    let own = tensor.dtype();
+    if own == dtype {
+        return Ok(tensor);
+    }
+    let mut wide = AnyTensor::zeros(dtype, tensor.shape())?;
+    let targets = wide.as_bytes_mut()?.chunks_exact_mut(dtype.size());
+    for (target, source) in targets.zip(tensor.as_bytes()?.chunks_exact(own.size())) {
+        dtype.encode_complex(own.decode_complex(source), target);
+    }
+    Ok(wide)
+}
+
 /// On a terminal, for long work. One block can show only its time.
-fn progress_bar(blocks: usize, terms: f64) -> Result<ProgressBar> {
+fn progress_bar(blocks: usize, operations: f64) -> Result<ProgressBar> {
     let template = match blocks {
-        1 if 2.0 * terms < Limits::CPU.operations => return Ok(ProgressBar::hidden()),
+        1 if operations < Limits::CPU.operations => return Ok(ProgressBar::hidden()),
         1 => "{spinner} {elapsed}",
         _ => "{wide_bar} {percent}%, {eta} left",
     };
