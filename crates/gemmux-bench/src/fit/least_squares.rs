@@ -98,7 +98,12 @@ mod tests {
             let workload = Workload::new(DType::F32, shape.m, shape.n, shape.k)
                 .transpose_a(shape.a().transposed)
                 .transpose_b(shape.b().transposed);
-            let mut product = Product { shape: shape.to_string(), workload, times: Vec::new() };
+            let mut product = Product {
+                shape: shape.to_string(),
+                workload,
+                quantised: [None; 2],
+                times: Vec::new(),
+            };
             product.times = predict(&product, constants).unwrap().into_iter().take(6).collect();
             product
         };

@@ -36,7 +36,7 @@ impl<'a> ReportFile<'a> {
 
     /// Describes the device, and notes that its check is under way.
     pub fn begin(&mut self, device: &Device) -> Result<()> {
-        let mut facts = device.info().map_or(json!({}), |info| crate::devices::facts_as_json(info));
+        let mut facts = device.info().map_or(json!({}), crate::devices::facts_as_json);
         if let Some(limits) = facts["limits"].as_object_mut() {
             limits.retain(|name, _| !name.ends_with("_id"));
         }
