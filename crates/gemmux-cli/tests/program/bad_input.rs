@@ -56,11 +56,13 @@ fn tensor_names() {
 fn text_from_a_file_is_escaped() {
     let folder = Folder::new();
     let (text, shown) = (r"\u001b[2J\nx", r"\u{1b}[2J\nx");
-    for (name, dtype, start) in [(text, "F32", 1), (text, "I32", 0), ("x", text, 0)] {
-        let offsets = [start, start + 4];
+    for (name, dtype, offsets) in
+        [(text, "F32", [1, 5]), (text, "F8_E8M0", [0, 1]), ("x", text, [0, 4])]
+    {
+        let data = vec![0; offsets[1] - offsets[0]];
         let header =
             format!(r#"{{"{name}":{{"dtype":"{dtype}","shape":[1],"data_offsets":{offsets:?}}}}}"#);
-        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 4]].concat();
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat();
         fs::write(folder.path("x.safetensors"), file).unwrap();
         folder.fails("multiply x.safetensors b.npy", &[shown]);
         folder.fails("multiply x.safetensors:other b.npy", &[shown]);

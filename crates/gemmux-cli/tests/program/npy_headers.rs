@@ -54,7 +54,9 @@ fn every_way_to_name_a_type() {
         folder.succeeds("multiply x.npy b.safetensors:f64 --transpose-b -o out.npy");
         assert_eq!(folder.npy::<f64>("out.npy").1[0], 276.0, "{descr}");
     }
-    for descr in ["'<float32'", "'f16'", "'g'", "'F'", "''", "('<f4', (2,))", "None"] {
+    for descr in
+        ["'<float32'", "'f16'", "'g'", "'G'", "'<c32'", "'l'", "''", "('<f4', (2,))", "None"]
+    {
         with_type(&folder, descr, "a.npy");
         folder.fails("multiply x.npy b.npy", &["x.npy", "astype"]);
     }
