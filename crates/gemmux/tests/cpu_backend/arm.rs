@@ -3,7 +3,7 @@
 
 use std::arch::asm;
 
-use gemmux::{Activation, Gemm, Quantised, View, WeightFormat, bf16};
+use gemmux::{Activation, Gemm, View, bf16};
 
 use crate::support::{Number, cpu, integers, is_rounding_of, matrices, product_of_integers};
 
@@ -70,6 +70,8 @@ fn sme_saves_the_sums_that_its_caller_left_in_the_unit() {
 #[test]
 #[cfg(target_os = "linux")]
 fn the_mmla_instructions_are_the_default_on_arms_own_cores_alone() {
+    use gemmux::{Quantised, WeightFormat};
+
     let Ok(model) = std::env::var("QEMU_CPU") else { return eprintln!("skipped: it needs qemu") };
     let (device, [m, n, k]) = (cpu(), [256, 256, 256]);
     let (halves, singles) = (integers::<bf16>(m * k, 1), integers::<f32>(n * k, 2));
