@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use super::driver::{Card, Stream};
 use super::gpu::Gpu;
 use super::kernels::Source;
-use super::plan::{Family, Program};
+use super::plan::Program;
 use super::prepared::Prepared;
 use super::queue::{Queue, device_address};
 use super::workspace::Workspaces;
@@ -31,9 +31,7 @@ const MIN_BLOCK_BYTES: usize = 256 << 10;
 pub(super) struct KnownAnswers {
     /// A verdict is for all the kernels of one panel, which run together.
     verdicts: Verdicts<(Vec<Source>, Form)>,
-    /// The kernels for quantised weights have never run on a GPU, so no GPU is trusted with them.
-    by_weights: Verdicts<(Vec<Source>, Form)>,
-    /// The same holds for the kernels that convert an operand or decode weights.
+    /// These are the kernels that convert, decode or combine an operand.
     conversions: Verdicts<Source>,
     queue: OnceLock<Queue>,
 }
@@ -43,17 +41,14 @@ impl KnownAnswers {
         let is_verified = card.model.contains(VERIFIED.0) && card.driver_version == VERIFIED.1;
         Self {
             verdicts: Verdicts::new(info, Policy::of_device(is_verified)),
-            by_weights: Verdicts::new(info, Policy::of_device(false)),
-            conversions: Verdicts::new(info, Policy::of_device(false)),
+            conversions: Verdicts::new(info, Policy::of_device(is_verified)),
             queue: OnceLock::new(),
         }
     }
 
     /// Succeeds if every kernel of the program may be used.
     pub fn require(&self, card: &Card, program: &Program) -> Result<()> {
-        let is_by_weights = matches!(program.family(), Family::Quantised(_));
-        let verdicts = if is_by_weights { &self.by_weights } else { &self.verdicts };
-        if verdicts.is_trusted() {
+        if self.verdicts.is_trusted() {
             return Ok(());
         }
         let (name, mut sources) = (program.name(), program.sources());
@@ -62,7 +57,7 @@ impl KnownAnswers {
             let (small, program) = panel.shrunk(&card.gpu).ok_or_else(refusal)?;
             let key = (sources.by_ref().take(panel.launches).collect(), Form::of(&small));
             let test = || self.run(card, &small, program);
-            verdicts.require((&key, &name), || identity(card, &key.0), test)?;
+            self.verdicts.require((&key, &name), || identity(card, &key.0), test)?;
         }
         Ok(())
     }
