@@ -33,7 +33,12 @@ impl Objective<'_> {
     fn residuals_at(&self, log_ratios: &DVector<f64>) -> Result<DVector<f64>> {
         let (constants, mut residuals) = (self.constants(log_ratios), Vec::new());
         for product in self.products {
-            residuals.extend(product.log_errors(&(self.predict)(product, &constants)?)?);
+            // The choice is among the fastest kernels, so their errors count most.
+            let best = product.times.iter().map(|it| it.1).fold(f64::INFINITY, f64::min);
+            let errors = product.log_errors(&(self.predict)(product, &constants)?)?;
+            let weighted = errors.into_iter().zip(&product.times);
+            residuals
+                .extend(weighted.map(|(error, (_, seconds))| error * (best / seconds).powi(2)));
         }
         residuals.extend(log_ratios.iter().map(|log_ratio| PRIOR_WEIGHT * log_ratio));
         Ok(residuals.into())

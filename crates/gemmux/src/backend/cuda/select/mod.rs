@@ -173,9 +173,13 @@ fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
                 Method::Mma => m <= 4 * rows && (rows == 8 || 2 * m > rows),
                 Method::Wgmma => (m <= 4 * rows || rows > 64) && (rows == 16 || 2 * m > rows),
             };
-            // A cluster is for products with too few tiles to fill the GPU.
+            // Clusters, and the largest blocks, are for products with too few tiles to fill the GPU.
             let tiles = m.div_ceil(rows) * n.div_ceil(cols) * product.batch_len();
-            let needs_cluster = shape.cluster == 1 || tiles < 3 * family.slots(gpu);
+            let is_needed = match (shape.cluster, shape.slices()) {
+                (2.., _) => tiles < 3 * family.slots(gpu),
+                (_, 16..) => tiles <= family.slots(gpu),
+                _ => true,
+            };
             let has_plain_rows =
                 (product.formats[0], product.quantised[0]) == (product.input().dtype(), None);
             let takes_types = match (has_plain_rows, shape.method) {
@@ -183,7 +187,7 @@ fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
                 (true, Method::Mma | Method::Fma) => true,
                 (false, method) => method == Method::Wgmma && product.coded().is_some(),
             };
-            product.quantised[1].is_some() && is_in_regime && needs_cluster && takes_types
+            product.quantised[1].is_some() && is_in_regime && is_needed && takes_types
         }
         Family::Direct(shape) if shape.team == 1 => k <= 16 || m.max(n) <= 32,
         _ if k == 0 => false,

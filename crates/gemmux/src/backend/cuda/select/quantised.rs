@@ -68,6 +68,8 @@ struct Work {
     /// The cycles before the first step, and a multiprocessor's for finishing the block.
     start: f64,
     finish: f64,
+    /// The cycles between two waves, in which a multiprocessor loads nothing.
+    gap: f64,
 }
 
 impl Estimate<'_> {
@@ -84,19 +86,35 @@ impl Estimate<'_> {
         let [of_block, of_warp] =
             [shape.cluster, shape.slices()].map(|it| steps.div_ceil(it as usize) as f64);
         let all_blocks = launch.raster.items as usize * shape.cluster as usize;
-        let blocks = waves(all_blocks, self.gpu.multiprocessors);
-        // Blocks that start beside the previous kernel's take any free slot, and so spread unevenly.
-        let has_spare_slot = blocks < shape.blocks_per_sm as usize;
-        let crowding = f64::from(has_spare_slot) * c.quantised_crowding;
-        let throughput = (blocks as f64 + crowding) * (of_block * work.throughput + work.finish);
-        let latency = waves(blocks, shape.blocks_per_sm as usize) as f64
-            * (c.quantised_wave_latency + of_warp * work.latency);
         let copies = launch.parts.count as f64 + f64::from(spec.epilogue.reads_c);
         let memory = self.moving_bytes(n.div_ceil(TILE_ROWS) as f64 * tile_bytes)
             + self.moving(Slot::A, 1.0)
             + self.moving(Slot::C, copies);
-        let splitting = f64::from(launch.parts.count > 1) * c.quantised_split_k;
-        work.start + splitting + norm(c.quantised_overlap, [throughput, latency, memory])
+        let latency = of_warp * work.latency;
+        let wave = |blocks: usize, crowding: f64| {
+            let on_fullest = waves(blocks, self.gpu.multiprocessors) as f64 + crowding;
+            let throughput = on_fullest * (of_block * work.throughput + work.finish);
+            let memory = memory * blocks as f64 / all_blocks as f64;
+            norm(c.quantised_overlap, [throughput, latency, memory]) + work.gap
+        };
+        // A last wave that is nearly empty can't keep memory busy, so it is priced by itself.
+        let slots = self.gpu.multiprocessors * shape.blocks_per_sm as usize;
+        let cycles = match (all_blocks / slots, all_blocks % slots) {
+            // Blocks that start beside the previous kernel's take any free slot, and spread unevenly.
+            (0, blocks) if blocks <= slots - self.gpu.multiprocessors => {
+                wave(blocks, c.quantised_crowding)
+            }
+            (0, blocks) => wave(blocks, 0.0),
+            (whole, 0) => whole as f64 * wave(slots, 0.0),
+            (whole, rest) => {
+                let merged = wave(slots, 0.0) * rest as f64 / slots as f64;
+                let share = if shape.method == Method::Wgmma { 1.0 } else { c.quantised_last_wave };
+                whole as f64 * wave(slots, 0.0)
+                    + merged
+                    + share * (wave(rest, 0.0) - merged).max(0.0)
+            }
+        };
+        work.start + f64::from(launch.parts.count > 1) * c.quantised_split_k + cycles
     }
 
     /// A warp's instructions to decode one step of one tile. A lane has 16 weights of each unit.
@@ -158,6 +176,7 @@ impl Estimate<'_> {
             latency: waiting + instructions * c.quantised_instruction_latency,
             start: c.quantised_start,
             finish: pieces * c.quantised_piece,
+            gap: c.quantised_wave_gap / f64::from(shape.blocks_per_sm.pow(2)),
         }
     }
 
@@ -191,6 +210,7 @@ impl Estimate<'_> {
             latency: c.quantised_wgmma_latency / f64::from(stage.count())
                 + instructions * c.quantised_wgmma_instruction_latency,
             start,
+            gap: 0.0,
             finish: rows * cols * (reducing + storing / f64::from(shape.cluster)),
         }
     }
