@@ -16,6 +16,7 @@ __all__ = ["matmul", "matmul_with_weights"]
 if HAS_OPERATOR:
     from torch.compiler import is_dynamo_compiling
 
+    from .autograd import record_if_plain
     from .operator import multiply_observed
 else:
 
@@ -27,6 +28,8 @@ def matmul(a: Any, b: Any, out: Any, bias: Any, options: Options) -> Any:
     is_compiling = is_dynamo_compiling()
     if not is_compiling:
         result = BRIDGE.multiply_if_plain(a, b, out, bias, options)
+        if result is None and out is None and HAS_OPERATOR:
+            result = record_if_plain(a, b, bias, options)
         if result is not None:
             return result
     a, b, out, bias = as_tensors((a, b, out, bias), is_compiling)

@@ -8,6 +8,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.nn import functional
 
+from .._libraries import Options
+from .bridge import BRIDGE
 from .library import accumulator, common_type
 from .schema import MATMUL
 from .shapes import with_rank
@@ -76,6 +78,11 @@ class _Call(NamedTuple):
     dtype: Any
 
     def product(self, a: Any, b: Any, bias: Any, dtype: Any) -> Any:
+        # Only a plain product was recorded without keys, and its gradients are most often plain too.
+        if self.keys is None and a.dtype == b.dtype == dtype:
+            options = (self.alpha, 0.0, None, self.device, self.precision, None)
+            if (result := BRIDGE.multiply_if_plain(a, b, None, bias, options)) is not None:
+                return result
         return MATMUL(a, b, bias, self.alpha, None, self.device, self.precision, dtype)
 
     def gradient(self, a: Any, b: Any, dtype: Any) -> Any:
@@ -83,6 +90,15 @@ class _Call(NamedTuple):
         if dtype.is_complex or not (a.is_complex() or b.is_complex()):
             return self.product(a, b, None, dtype)
         return self.product(a, b, None, None).real.to(dtype)
+
+
+def _save_for_backward(ctx: Any, a: Any, b: Any, bias: Any, call: _Call) -> None:
+    needs = ctx.needs_input_grad
+    ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
+    ctx.set_materialize_grads(False)
+    ctx.call = call
+    of_bias = None if bias is None else (bias.shape, bias.dtype)
+    ctx.inputs = (a.shape, a.dtype), (b.shape, b.dtype), of_bias
 
 
 class _Linear(torch.autograd.function._SingleLevelFunction):  # type: ignore[misc]
@@ -98,12 +114,9 @@ class _Linear(torch.autograd.function._SingleLevelFunction):  # type: ignore[mis
         with torch.set_grad_enabled(call.modes[0]), forward_ad._set_fwd_grad_enabled(call.modes[1]):
             options = (call.alpha, None, call.device, call.precision, call.dtype)
             result = _below_autograd(call.keys, a, b, bias, *options)
-        needs_a, needs_b = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
+        _save_for_backward(ctx, a, b, bias, call)
         ctx.save_for_forward(a, b)
-        ctx.set_materialize_grads(False)
-        ctx.call, ctx.shape = call, result.shape
-        ctx.inputs = [x if x is None else (x.shape, x.dtype) for x in (a, b, bias)]
+        ctx.shape = result.shape
         return result
 
     @staticmethod
@@ -142,6 +155,27 @@ class _Linear(torch.autograd.function._SingleLevelFunction):  # type: ignore[mis
                 if left is not None and right is not None:
                     total = ctx.call.product(left, right, total, accumulator(ctx.call.dtype))
             return total.expand(ctx.shape).to(ctx.call.dtype, copy=total is tangent_bias)
+
+
+class _PlainLinear(_Linear):
+    """The same without the dispatcher, which would take most of a small product's time."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Any, b: Any, bias: Any, options: Any) -> Any:
+        result = BRIDGE.multiply_if_plain(a, b, None, bias, options)
+        if result is not None:
+            call = _Call(None, (True, False), options[0], options[3], options[4], result.dtype)
+            _save_for_backward(ctx, a, b, bias, call)
+        return result
+
+
+def record_if_plain(a: Any, b: Any, bias: Any, options: Options) -> Any:
+    """Multiplies plain tensors that need gradients, unless something else must see the product."""
+    alpha, _, activation, _, _, triangle = options
+    is_linear = activation is None and triangle is None and type(alpha) is float
+    return (
+        _PlainLinear.apply(a, b, bias, options) if is_linear and not BRIDGE.is_observed() else None
+    )
 
 
 def _fold_broadcast(left: Any, right: Any, shape: tuple[Any, ...]) -> tuple[Any, Any]:
