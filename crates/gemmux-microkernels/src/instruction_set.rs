@@ -3,11 +3,13 @@
 use half::{bf16, f16};
 
 use crate::float::Element;
-use crate::kernels::{axpy, complex, convert, dot, epilogue, gemm, integer, pack, rank_k, shuffle};
+use crate::kernels::{
+    axpy, complex, convert, dot, epilogue, gemm, integer, pack, rank_k, shuffle, triangle,
+};
 use crate::simd::{self, Vector};
 use crate::{
     DotArgs, Epilogue, Float, GemmArgs, IntegerKernels, Kernels, Microkernels, PairKernels, Panels,
-    Permutations, Prefetcher, RawMatrix, ShuffleArgs, TypedKernels,
+    Permutations, Prefetcher, RawMatrix, ShuffleArgs, Staircase, TypedKernels,
 };
 
 /// The kernels of one instruction set. Only [`available`](Self::available) hands them out.
@@ -118,6 +120,11 @@ macro_rules! instruction_set {
                     source: RawMatrix, size: (usize, usize), conjugates: [bool; 2], target: Panels
                 ) = complex::pack_b::<V>(source, size, conjugates, target);
                 fn epilogue[V: Vector, C: Element](args: &Epilogue) = epilogue::epilogue::<V, C>(args);
+                fn staircase[V: Vector, C: Element](args: &Epilogue, stairs: Staircase) =
+                    triangle::staircase::<V, C>(args, stairs);
+                fn transpose[V: Vector, const PARTS: usize](
+                    source: RawMatrix, size: (usize, usize), conjugates: bool, target: RawMatrix
+                ) = triangle::copy_transposing::<V, PARTS>(source, size, conjugates, target);
                 fn convert[V: Vector, Source: Element, Target: Element](
                     from: *const u8, to: *mut u8, len: usize
                 ) = convert::convert::<V, Source, Target>(from, to, len);
@@ -139,6 +146,8 @@ macro_rules! instruction_set {
                     pack_a: pack::<V, T>,
                     pack_b: pack::<V, T>,
                     epilogue: epilogue::<V, T>,
+                    staircase: staircase::<V, T>,
+                    transpose: [transpose::<V, 1>, transpose::<V, 2>],
                     widen: convert::<V, T, V::Scalar>,
                     narrow: convert::<V, V::Scalar, T>,
                 })

@@ -29,6 +29,7 @@ pub use kernels::gemm::{
 pub use kernels::integer::{IntegerKernel, IntegerKernels};
 pub use kernels::pack::{MIN_PREFETCHING_COLS, SHORT_COLUMN};
 pub use kernels::shuffle::{MAX_SHUFFLE_K, Permutations, ShuffleArgs, ShuffleKernel};
+pub use kernels::triangle::{Staircase, TransposeKernel};
 pub use matrix::{Panels, RawMatrix};
 pub use prefetch::{CACHE_LINE, Prefetcher};
 pub use sme::{MAX_SME_SIDE, SmeArgs, SmeKernel};

@@ -5,6 +5,7 @@ use crate::kernels::gemm::MIN_K_PREFETCHING_C;
 use crate::kernels::pack::PackKernel;
 use crate::{
     CACHE_LINE, DotKernel, Epilogue, Float, MAX_SHUFFLE_K, Microkernel, RawMatrix, ShuffleKernel,
+    Staircase, TransposeKernel,
 };
 
 /// One instruction set's kernels for one accumulator type. A reference to them proves that the CPU
@@ -50,6 +51,11 @@ pub struct TypedKernels {
     pub pack_b: PackKernel,
     /// Writes a C of this type. Every element of each matrix must be valid.
     pub epilogue: unsafe fn(&Epilogue),
+    /// As `epilogue`, for a part of a triangle. C's rows must be contiguous, and there must be no
+    /// bias and no activation.
+    pub staircase: unsafe fn(&Epilogue, Staircase),
+    /// The transposing copies of the accumulator type, and of its complex numbers.
+    pub transpose: [TransposeKernel; 2],
     /// Converts a contiguous run of this type to the accumulator type.
     pub widen: ConvertKernel,
     /// Converts a contiguous run of the accumulator type to this type.

@@ -104,7 +104,7 @@ pub unsafe fn pack_b<V: Vector>(
 
 /// A vector of 1 and -1, given whether the even lanes are negative, and whether the odd ones are.
 #[inline(always)]
-unsafe fn signs<V: Vector>([even, odd]: [bool; 2]) -> V {
+pub(super) unsafe fn signs<V: Vector>([even, odd]: [bool; 2]) -> V {
     // SAFETY: the CPU has the instructions.
     let zero = unsafe { V::zero() };
     let even = zero.constant(if even { -1.0 } else { 1.0 });

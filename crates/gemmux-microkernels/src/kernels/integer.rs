@@ -1,7 +1,6 @@
 //! The microkernels for integers, whose sums wrap around and so are the same in any order.
 //!
-//! They are plain loops, which the compiler turns into each instruction set's vectors. Only x86's
-//! multiplication of 16-bit pairs needs intrinsics.
+//! Each instruction set gives one operation for each width: add a broadcast word times a vector.
 
 use crate::simd::unrolled;
 
@@ -30,29 +29,10 @@ pub struct IntegerKernel {
     pub dot: unsafe fn(usize, *const u8, *const u8, *mut u8),
 }
 
-/// A word of A or B, or a sum.
-trait Word: Copy + Default {
-    /// Adds the product of the terms in `a` and `b`.
-    fn plus(self, a: Self, b: Self) -> Self;
-}
-
-impl Word for u32 {
-    #[inline(always)]
-    fn plus(self, a: Self, b: Self) -> Self {
-        self.wrapping_add(a.wrapping_mul(b))
-    }
-}
-
-impl Word for u64 {
-    #[inline(always)]
-    fn plus(self, a: Self, b: Self) -> Self {
-        self.wrapping_add(a.wrapping_mul(b))
-    }
-}
-
-/// The body of a tile's kernel. `$plus` adds the product of a word of A and a `$vector` of B.
-macro_rules! tile {
-    ($features:meta, $word:ty, $vector:ty, [$rows:expr, $vectors:expr], $plus:expr) => {{
+/// Makes an [`IntegerKernel`]. Its terms have the type `$term`, its tile has so many rows and
+/// vectors, and `$plus` adds the product of a word of A and a vector of B to a vector of sums.
+macro_rules! kernel {
+    ($features:meta, $term:ty => $word:ty, [$rows:literal, $vectors:literal] of $vector:ty, $plus:expr) => {{
         #[$features]
         unsafe fn tile(steps: usize, a: *const u8, b: *const u8, c: *mut u8, row_words: usize) {
             type Row = [$vector; $vectors];
@@ -77,76 +57,56 @@ macro_rules! tile {
                 });
             }
         }
-        tile
-    }};
-}
 
-#[inline(always)]
-fn plus_each<W: Word, const LANES: usize>(mut sums: [W; LANES], a: W, b: [W; LANES]) -> [W; LANES] {
-    for lane in 0..LANES {
-        sums[lane] = sums[lane].plus(a, b[lane]);
-    }
-    sums
-}
-
-/// The kernels for a plain word, given the bytes of a vector, and the rows and vectors of a tile.
-macro_rules! plain {
-    ($features:meta, $word:ty, $bytes:literal, [$rows:literal, $vectors:literal]) => {{
-        const LANES: usize = $bytes / size_of::<$word>();
+        /// The compiler turns this loop into vectors by itself.
         #[$features]
         unsafe fn dot(steps: usize, a: *const u8, b: *const u8, c: *mut u8) {
-            let (a, b, c) = (a.cast::<$word>(), b.cast::<$word>(), c.cast::<$word>());
+            let (a, b, c) = (a.cast::<$term>(), b.cast::<$term>(), c.cast::<$word>());
             // SAFETY: the caller guarantees both runs and the sum.
             unsafe {
                 let mut sum = *c;
-                for step in 0..steps {
-                    sum = sum.plus(*a.add(step), *b.add(step));
+                for term in 0..steps * size_of::<$word>() / size_of::<$term>() {
+                    let product = <$word>::from(*a.add(term)).wrapping_mul((*b.add(term)).into());
+                    sum = sum.wrapping_add(product);
                 }
                 *c = sum;
             }
         }
-        let tile = tile!($features, $word, [$word; LANES], [$rows, $vectors], plus_each);
-        IntegerKernel { mr: $rows, nr: $vectors * LANES, tile, dot }
+        let nr = $vectors * size_of::<$vector>() / size_of::<$word>();
+        IntegerKernel { mr: $rows, nr, tile, dot }
     }};
 }
 
-/// The kernels for words of two `i16`s.
-#[cfg(target_arch = "x86_64")]
-macro_rules! pairs {
-    ($features:meta, $vector:ty, [$rows:literal, $vectors:literal], $plus:expr) => {{
-        #[$features]
-        unsafe fn dot(steps: usize, a: *const u8, b: *const u8, c: *mut u8) {
-            let (a, b, c) = (a.cast::<i16>(), b.cast::<i16>(), c.cast::<u32>());
-            // SAFETY: the caller guarantees both runs and the sum.
-            unsafe {
-                let mut sum = *c;
-                for term in 0..2 * steps {
-                    sum = sum.plus(*a.add(term) as u32, *b.add(term) as u32);
-                }
-                *c = sum;
-            }
-        }
-        let tile = tile!($features, i32, $vector, [$rows, $vectors], $plus);
-        Some(IntegerKernel { mr: $rows, nr: $vectors * size_of::<$vector>() / 4, tile, dot })
-    }};
+/// A kernel whose sums are in the general registers.
+macro_rules! scalar {
+    ($word:ty, $tile:tt) => {
+        kernel!(inline(never), $word => $word, $tile of $word, |sum: $word, a: $word, b| {
+            sum.wrapping_add(a.wrapping_mul(b))
+        })
+    };
 }
 
 #[cfg(target_arch = "x86_64")]
 pub fn avx512() -> &'static IntegerKernels {
     use std::arch::x86_64::*;
     static PLAIN: IntegerKernels = IntegerKernels {
-        pairs: pairs!(target_feature(enable = "avx512bw"), __m512i, [6, 4], |sums, a, b| {
-            _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_set1_epi32(a), b))
+        pairs: Some(
+            kernel!(target_feature(enable = "avx512bw"), i16 => i32, [6, 4] of __m512i, |sums, a, b| {
+                _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_set1_epi32(a), b))
+            }),
+        ),
+        words: kernel!(target_feature(enable = "avx512f"), i32 => i32, [6, 4] of __m512i, |sums, a, b| {
+            _mm512_add_epi32(sums, _mm512_mullo_epi32(_mm512_set1_epi32(a), b))
         }),
-        words: plain!(target_feature(enable = "avx512f"), u32, 64, [6, 4]),
-        longs: plain!(target_feature(enable = "avx512dq"), u64, 64, [6, 4]),
+        longs: kernel!(target_feature(enable = "avx512dq"), i64 => i64, [6, 4] of __m512i, |sums, a, b| {
+            _mm512_add_epi64(sums, _mm512_mullo_epi64(_mm512_set1_epi64(a), b))
+        }),
     };
     static WITH_VNNI: IntegerKernels = IntegerKernels {
-        pairs: pairs!(
-            target_feature(enable = "avx512bw,avx512vnni"),
-            __m512i,
-            [6, 4],
-            |sums, a, b| { _mm512_dpwssd_epi32(sums, _mm512_set1_epi32(a), b) }
+        pairs: Some(
+            kernel!(target_feature(enable = "avx512bw,avx512vnni"), i16 => i32, [6, 4] of __m512i, |sums, a, b| {
+                _mm512_dpwssd_epi32(sums, _mm512_set1_epi32(a), b)
+            }),
         ),
         ..PLAIN
     };
@@ -157,32 +117,42 @@ pub fn avx512() -> &'static IntegerKernels {
 pub fn avx2() -> &'static IntegerKernels {
     use std::arch::x86_64::*;
     static KERNELS: IntegerKernels = IntegerKernels {
-        pairs: pairs!(target_feature(enable = "avx2"), __m256i, [6, 2], |sums, a, b| {
-            _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_set1_epi32(a), b))
+        pairs: Some(
+            kernel!(target_feature(enable = "avx2"), i16 => i32, [6, 2] of __m256i, |sums, a, b| {
+                _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_set1_epi32(a), b))
+            }),
+        ),
+        words: kernel!(target_feature(enable = "avx2"), i32 => i32, [6, 2] of __m256i, |sums, a, b| {
+            _mm256_add_epi32(sums, _mm256_mullo_epi32(_mm256_set1_epi32(a), b))
         }),
-        words: plain!(target_feature(enable = "avx2"), u32, 32, [6, 2]),
-        // Each product takes three multiplications of halves, which need registers.
-        longs: plain!(target_feature(enable = "avx2"), u64, 32, [4, 2]),
+        // AVX2 multiplies only halves. The product of the two upper ones is beyond 64 bits.
+        longs: kernel!(target_feature(enable = "avx2"), i64 => i64, [4, 2] of __m256i, |sums, a, b| {
+            let a = _mm256_set1_epi64x(a);
+            let (upper_a, upper_b) = (_mm256_srli_epi64::<32>(a), _mm256_srli_epi64::<32>(b));
+            let crossed = _mm256_add_epi64(_mm256_mul_epu32(upper_a, b), _mm256_mul_epu32(a, upper_b));
+            let product = _mm256_add_epi64(_mm256_mul_epu32(a, b), _mm256_slli_epi64::<32>(crossed));
+            _mm256_add_epi64(sums, product)
+        }),
     };
     &KERNELS
 }
 
 #[cfg(target_arch = "aarch64")]
 pub fn neon() -> &'static IntegerKernels {
+    use std::arch::aarch64::*;
     static KERNELS: IntegerKernels = IntegerKernels {
         pairs: None,
-        words: plain!(target_feature(enable = "neon"), u32, 16, [6, 4]),
-        // NEON can't multiply 64 bits, so these sums are in the general registers.
-        longs: plain!(target_feature(enable = "neon"), u64, 8, [4, 4]),
+        words: kernel!(target_feature(enable = "neon"), i32 => i32, [6, 4] of int32x4_t, |sums, a, b| {
+            vmlaq_n_s32(sums, b, a)
+        }),
+        // NEON can't multiply 64 bits.
+        longs: scalar!(i64, [4, 4]),
     };
     &KERNELS
 }
 
 pub fn portable() -> &'static IntegerKernels {
-    static KERNELS: IntegerKernels = IntegerKernels {
-        pairs: None,
-        words: plain!(inline(never), u32, 16, [4, 2]),
-        longs: plain!(inline(never), u64, 8, [4, 2]),
-    };
+    static KERNELS: IntegerKernels =
+        IntegerKernels { pairs: None, words: scalar!(i32, [2, 4]), longs: scalar!(i64, [2, 4]) };
     &KERNELS
 }

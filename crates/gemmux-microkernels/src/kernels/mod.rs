@@ -15,3 +15,4 @@ pub mod pack;
 pub mod pairs;
 pub mod rank_k;
 pub mod shuffle;
+pub mod triangle;

@@ -328,6 +328,7 @@ impl DType {
 
     /// The formats that a device serves if its kernels compute in these types. Integers need
     /// kernels of their own.
+    #[allow(dead_code, reason = "a build may have only the CPU, which serves every format")]
     pub(crate) fn served_by(floats: &[Float]) -> Vec<Self> {
         let is_served =
             |dtype: &Self| !dtype.is_integer() && floats.contains(&dtype.decodes_to()[0]);

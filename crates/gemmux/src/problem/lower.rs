@@ -148,7 +148,7 @@ impl Problem {
             bias: bias.as_ref().map_or(0, |(_, bias)| bias.batch_stride(from_end)),
         });
         let batch = if c.batch_rank == 0 { Batch::default() } else { Batch::new(axes) };
-        let mut problem = Self {
+        let problem = Self {
             a: a.matrix,
             b: b.matrix,
             c: c.matrix,
@@ -171,7 +171,7 @@ impl Problem {
         };
         if c_format != output.dtype() || options.triangle.is_some() || options.imaginary != [0.0; 2]
         {
-            problem.set_structure(&signature, options)?;
+            return problem.structured(&signature, options);
         }
         if problem.batch.axes().is_empty() {
             return Ok(problem);
@@ -181,7 +181,7 @@ impl Problem {
 
     /// Folds as many batch axes as possible into m and n.
     pub(super) fn folded(self) -> Self {
-        if self.is_empty() || self.triangle.is_some() {
+        if self.batch.axes().is_empty() || self.is_empty() || self.triangle.is_some() {
             return self;
         }
         self.with_batch_in_rows().transposed().with_batch_in_rows().transposed()

@@ -103,21 +103,20 @@ impl Triangular {
         Self { side: self.side.transposed(), block: [self.block[1], self.block[0]], ..self }
     }
 
-    /// The triangle of the product that comes before the mirror and the diagonal's correction.
-    pub fn before_completion(self) -> Self {
-        let rest = if self.rest == Rest::Kept { Rest::Kept } else { Rest::Unneeded };
-        Self { rest, is_hermitian: false, ..self }
+    /// The triangle of the product that comes before the mirror.
+    pub fn before_mirror(self) -> Self {
+        Self { rest: Rest::Unneeded, is_hermitian: false, ..self }
     }
 }
 
 impl Problem {
     /// Gives a problem its domain and the caller's triangle, or says which option doesn't suit them.
     #[inline(never)]
-    pub(super) fn set_structure(
-        &mut self,
+    pub(super) fn structured(
+        mut self,
         signature: &Signature<'_>,
         options: &Options,
-    ) -> Result<()> {
+    ) -> Result<Self> {
         let ((output, c), bias) = (signature.c, signature.bias.map(|(dtype, _)| dtype));
         let has_complex_scalars = options.imaginary != [0.0; 2];
         if has_complex_scalars && !output.is_complex() {
@@ -140,7 +139,6 @@ impl Problem {
             self.domain = Domain::Integer { output, bias };
         }
         let what = match options.triangle {
-            None if output.is_real_float() => return Ok(()),
             None => format_args!("a result of type {}", output.name()),
             Some(_) => format_args!("one triangle"),
         };
@@ -150,7 +148,7 @@ impl Problem {
         if signature.quantised != [None; 2] {
             bail!(Unsupported, "quantised weights can't give {what}: dequantise them first");
         }
-        let Some(side) = options.triangle else { return Ok(()) };
+        let Some(side) = options.triangle else { return Ok(self.folded()) };
         if bias.is_some() {
             bail!(InvalidArgument, "a bias can't be added to one triangle: leave it out");
         }
@@ -162,7 +160,7 @@ impl Problem {
             bail!(InvalidArgument, "alpha and beta of a Hermitian result must be real");
         }
         self.triangle = Some(Triangular::new(side, Rest::Kept, is_hermitian));
-        Ok(())
+        Ok(self)
     }
 
     /// The problem's triangle if A and B start at the same address. It differs from the caller's if

@@ -41,7 +41,7 @@ fn is_readable(device: &dyn Backend, problem: &Problem) -> bool {
 
 /// The first rewrite that a problem needs. Each leaves problems that need only later ones.
 enum Rewrite {
-    Triangle,
+    Mirror,
     Induced,
     Decode,
     None,
@@ -51,7 +51,7 @@ impl Rewrite {
     fn of(device: &dyn Backend, problem: &Problem) -> Self {
         match (problem.domain, problem.triangle) {
             (Domain::Integer { .. } | Domain::Interleaved { .. }, _) => Self::None,
-            (_, Some(it)) if it != it.before_completion() => Self::Triangle,
+            (_, Some(Triangular { rest: Rest::Mirrored, .. })) => Self::Mirror,
             (Domain::Complex { .. }, _) => Self::Induced,
             (Domain::Real, Some(Triangular { rest: Rest::Kept, .. })) => {
                 let is_direct = device.abilities().keeps_triangles && is_readable(device, problem);
@@ -67,7 +67,7 @@ impl Rewrite {
 /// any other passes.
 pub(crate) fn candidates(device: &dyn Backend, problem: &Problem) -> Vec<Candidate> {
     match Rewrite::of(device, problem) {
-        Rewrite::Triangle => candidates(device, &triangle::inner(device, problem)),
+        Rewrite::Mirror => candidates(device, &triangle::inner(device, problem)),
         Rewrite::Induced => InducedPlan::new(device, problem).candidates(device),
         Rewrite::Decode => ConversionPlan::new(device, problem)
             .map_or_else(|_| Vec::new(), |it| it.candidates(device)),
@@ -82,7 +82,7 @@ pub(crate) fn prepare(
     kernel: Option<&str>,
 ) -> Result<Arc<dyn Kernel>> {
     Ok(match Rewrite::of(&**device, problem) {
-        Rewrite::Triangle => triangle::prepare(device, problem, kernel)?,
+        Rewrite::Mirror => triangle::prepare(device, problem, kernel)?,
         Rewrite::Induced => induced::prepare(device, problem, kernel)?,
         Rewrite::Decode => {
             Arc::new(ConversionPlan::new(&**device, problem)?.prepare(device, kernel)?)
@@ -124,7 +124,7 @@ unsafe fn multiply_rewritten(
     // SAFETY: the caller's contract.
     unsafe {
         match Rewrite::of(&**device, problem) {
-            Rewrite::Triangle => triangle::multiply(device, problem, operands),
+            Rewrite::Mirror => triangle::multiply(device, problem, operands),
             Rewrite::Induced => induced::multiply(device, problem, operands),
             Rewrite::Decode => in_default_mode(|| prepare(device, problem, None))?.run(operands),
             Rewrite::None => device.multiply(problem, operands),
@@ -140,7 +140,7 @@ pub(crate) fn prepare_within(
     problem: &Problem,
 ) -> Result<Arc<dyn Kernel>> {
     Ok(match Rewrite::of(&**device, problem) {
-        Rewrite::Triangle => {
+        Rewrite::Mirror => {
             let inner = prepare_within(budget, device, &triangle::inner(&**device, problem))?;
             triangle::around(inner, device, problem)
         }

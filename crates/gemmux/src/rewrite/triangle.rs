@@ -25,7 +25,7 @@ pub(crate) fn needs_no_mirror(device: &dyn Backend, problem: &Problem) -> bool {
 /// The product that comes before [`complete`].
 pub(super) fn inner(device: &dyn Backend, problem: &Problem) -> Problem {
     let triangle = problem.triangle.filter(|_| !needs_no_mirror(device, problem));
-    Problem { triangle: triangle.map(Triangular::before_completion), ..problem.clone() }
+    Problem { triangle: triangle.map(Triangular::before_mirror), ..problem.clone() }
 }
 
 /// Queues the passes that follow the product of the problem's triangle.
@@ -38,6 +38,9 @@ pub(crate) unsafe fn complete(
     c: Address<'_>,
 ) -> Result<()> {
     let Some(Triangular { side, rest, is_hermitian, .. }) = problem.triangle else { return Ok(()) };
+    if rest != Rest::Mirrored && !is_hermitian {
+        return Ok(());
+    }
     let (space, dtype) = (Space::of(problem), problem.dtype(Role::C).expect("C is always written"));
     let (mut lens, strides) = (space.lens, space.strides[Role::C as usize]);
     if rest == Rest::Mirrored && problem.m() > 1 {
@@ -116,8 +119,7 @@ impl Kernel for CompletingKernel {
     }
 
     fn remark(&self) -> Option<String> {
-        let is_mirrored = self.problem.triangle.is_some_and(|it| it.rest == Rest::Mirrored);
-        let own = is_mirrored.then(|| "one triangle computed and mirrored".into());
+        let own = ["one triangle computed and mirrored".into()];
         self.product.remark().into_iter().chain(own).reduce(|one, other| format!("{one}; {other}"))
     }
 

@@ -72,7 +72,7 @@ impl Assignment {
                 // The device that holds C completes the triangle.
                 let mirrored = self.problem.triangle.filter(|it| it.rest == Rest::Mirrored);
                 let space = Space::of(&self.problem).compacted(self.copied);
-                space.triangular_problem(&self.problem, mirrored.map(Triangular::before_completion))
+                space.triangular_problem(&self.problem, mirrored.map(Triangular::before_mirror))
             }
             false => self.problem.clone(),
         }

@@ -5,6 +5,7 @@ mod formats;
 mod plans;
 mod promises;
 mod quantised;
+mod structured;
 
 use gemmux::{DType, Device, View};
 

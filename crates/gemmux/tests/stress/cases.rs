@@ -16,17 +16,17 @@ fn rounded(dtype: DType, value: f64) -> f64 {
 }
 
 /// An array with any order, direction and spacing of its axes, among NaNs.
-struct Array {
+pub struct Array {
     dtype: DType,
     /// Every element of the storage, rounded to `dtype`.
-    data: Vec<f64>,
-    shape: Vec<usize>,
-    strides: Vec<isize>,
-    offset: usize,
+    pub data: Vec<f64>,
+    pub shape: Vec<usize>,
+    pub strides: Vec<isize>,
+    pub offset: usize,
 }
 
 /// Every index of a shape, in row-major order.
-fn for_each_index(shape: &[usize], mut visit: impl FnMut(&[usize])) {
+pub fn for_each_index(shape: &[usize], mut visit: impl FnMut(&[usize])) {
     let mut index = vec![0; shape.len()];
     for _ in 0..shape.iter().product() {
         visit(&index);
@@ -40,7 +40,7 @@ fn for_each_index(shape: &[usize], mut visit: impl FnMut(&[usize])) {
 }
 
 impl Array {
-    fn new(random: &mut Rng, dtype: DType, shape: Vec<usize>, may_repeat: bool) -> Self {
+    pub fn new(random: &mut Rng, dtype: DType, shape: Vec<usize>, may_repeat: bool) -> Self {
         let (mut finest_first, is_plain) = (Vec::from_iter((0..shape.len()).rev()), random.bool());
         if random.bool() {
             let count = if is_plain { 2 } else { shape.len() };
@@ -65,7 +65,7 @@ impl Array {
     }
 
     /// As in NumPy, indices align at the right, and an axis of length 1 ignores its own.
-    fn position(&self, index: &[usize]) -> usize {
+    pub fn position(&self, index: &[usize]) -> usize {
         let axes = self.shape.iter().zip(&self.strides).rev().zip(index.iter().rev());
         axes.fold(self.offset, |at, ((&len, stride), &index)| {
             at.wrapping_add_signed(if len > 1 { index as isize * stride } else { 0 })
@@ -91,7 +91,7 @@ impl Array {
         }
     }
 
-    fn view<'a>(&self, tensor: &'a AnyTensor) -> Result<AnyView<'a>> {
+    pub fn view<'a>(&self, tensor: &'a AnyTensor) -> Result<AnyView<'a>> {
         tensor.strided(&self.shape, &self.strides, self.offset)
     }
 }
@@ -110,7 +110,7 @@ fn activated(activation: Option<Activation>, x: f64) -> f64 {
 }
 
 /// The shapes of A, B and C.
-fn shapes(random: &mut Rng) -> [Vec<usize>; 3] {
+pub fn shapes(random: &mut Rng) -> [Vec<usize>; 3] {
     let batch: Vec<_> =
         (0..[0, 0, 0, 1, 2, 3][random.usize(..6)]).map(|_| random.usize(1..5)).collect();
     let longest: f64 = if batch.is_empty() { 200.0 } else { 30.0 };
@@ -216,6 +216,11 @@ fn run(random: &mut Rng, device: &Device) -> Result<Option<String>> {
 
 #[test]
 fn random_products_keep_the_bound() {
+    for_each_seed(run);
+}
+
+/// Runs each seed's product on a random device, on `auto` or on a list of them all.
+pub fn for_each_seed(run: fn(&mut Rng, &Device) -> Result<Option<String>>) {
     let seeds = std::env::var("GEMMUX_STRESS_CASES").unwrap_or_else(|_| "0..2000".into());
     let (first, end) = seeds.split_once("..").expect("GEMMUX_STRESS_CASES is FIRST..END");
     let mut devices = crate::devices();

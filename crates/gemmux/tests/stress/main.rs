@@ -4,6 +4,7 @@
 
 mod cases;
 mod load;
+mod structured;
 
 use gemmux::Device;
 

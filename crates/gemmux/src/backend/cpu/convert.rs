@@ -1,5 +1,4 @@
-//! The conversion pass, for operands that the kernels don't read as they are stored, and the
-//! combination pass.
+//! The conversion pass, for operands that the kernels don't read as they are stored.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -11,7 +10,7 @@ use super::pool;
 use super::product::{blocks, host};
 use crate::backend::Address;
 use crate::error::Result;
-use crate::format::{Combination, Conversion, Decoder, Float, Integer};
+use crate::format::{Conversion, Decoder, Float, Integer};
 use crate::host::interrupt::Watch;
 use crate::host::limits::available_threads;
 
@@ -111,17 +110,6 @@ unsafe fn to_floats(row: Integers, len: usize, (to, target): (*mut u8, Float)) {
     }
 }
 
-/// Runs a combination on the thread pool.
-///
-/// # Safety
-/// As for [`Combination::run_on_host`].
-pub(super) unsafe fn combine(job: &Combination, from: Address<'_>, to: Address<'_>) -> Result<()> {
-    // SAFETY: the caller's contract, and each group of rows belongs to one call.
-    let run = |groups| unsafe { job.run_on_host(groups, [host(from), host(to)]) };
-    let group_len = job.lens[0] * job.lens[1].min(Combination::GROUP_ROWS);
-    in_tasks(job.groups(), (TASK_LEN / 4).div_ceil(group_len), &run)
-}
-
 /// Converts a row of `f32` or a narrower type to `f32` or `f64`.
 unsafe fn widen(row: RawMatrix, len: usize, (to, target): (*mut u8, Float), kernels: &Kernels) {
     let mut buffer = MaybeUninit::<[f32; BUFFER_LEN]>::uninit();
@@ -167,7 +155,7 @@ fn for_each_run(
 }
 
 /// Cuts `0..len` into ranges of `each` for the thread pool.
-fn in_tasks(len: usize, each: usize, run: &(dyn Fn(Range<usize>) + Sync)) -> Result<()> {
+pub(super) fn in_tasks(len: usize, each: usize, run: &(dyn Fn(Range<usize>) + Sync)) -> Result<()> {
     let tasks = len.div_ceil(each);
     if tasks == 1 {
         run(0..len);

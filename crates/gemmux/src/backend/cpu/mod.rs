@@ -12,6 +12,7 @@
 //! [`quantised`] weights, and [`integer`] ones, have loops of their own.
 
 mod catalogue;
+mod combine;
 mod convert;
 mod cost;
 mod fast_path;
@@ -52,7 +53,7 @@ use cost::Costs;
 use fast_path::FastPath;
 use integer::IntegerProduct;
 use machine::Machine;
-use methods::{Accelerate, Tiny};
+use methods::{Accelerate, Small, Tiny};
 use plan::Plan;
 use product::{Product, Products, host, raw_matrix};
 use quantised::WeightProduct;
@@ -194,7 +195,7 @@ impl Backend for Cpu {
 
     unsafe fn combine(&self, job: &Combination, from: Address<'_>, to: Address<'_>) -> Result<()> {
         // SAFETY: the caller's contract holds.
-        unsafe { convert::combine(job, from, to) }
+        unsafe { combine::run(job, [from, to], self.cores.sets[0]) }
     }
 
     unsafe fn convert(&self, job: &Conversion, from: Address<'_>, to: Address<'_>) -> Result<()> {
@@ -245,9 +246,16 @@ impl Backend for Cpu {
         unsafe {
             match Tiny::new(&products, context.kernels) {
                 Some(tiny) => tiny.run(&products, context),
-                None => {
-                    in_default_mode(|| Plan::fastest(&products, context)).run(&products, context)
-                }
+                None => match Small::new(&products.first, context.kernels)
+                    .filter(|_| products.len() == 1)
+                {
+                    Some(small) => {
+                        small.run(&products, 0..1, context.kernels);
+                        Ok(())
+                    }
+                    None => in_default_mode(|| Plan::fastest(&products, context))
+                        .run(&products, context),
+                },
             }
         }
     }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use gemmux_microkernels::{Epilogue, Kernels};
+use gemmux_microkernels::{Epilogue, Kernels, Staircase};
 
 use super::product::run_epilogue;
+use crate::format::Band;
 use crate::problem::{Rest, Triangle, Triangular};
 
 /// The equal shares that a product is cut into. A triangle's differ in work, so each thread gets
@@ -44,7 +45,10 @@ impl Mask {
 
     /// The mask for sums in a workspace, whose rest may be written.
     pub fn loosened(self) -> Self {
-        Self { triangle: Triangular { rest: Rest::Unneeded, ..self.triangle }, ..self }
+        Self {
+            triangle: Triangular { rest: Rest::Unneeded, is_hermitian: false, ..self.triangle },
+            ..self
+        }
     }
 
     /// Those of the first `n` columns that are in the triangle in some of these rows.
@@ -72,17 +76,36 @@ impl Mask {
 /// As for that function.
 #[inline]
 pub(super) unsafe fn run_masked_epilogue(kernels: &Kernels, args: &Epilogue, mask: Option<Mask>) {
-    let (rows, n) = args.size;
-    let is_whole = |mask: &Mask| [0, rows - 1].iter().all(|&it| mask.cols(it..it + 1, n) == (0..n));
+    let Epilogue { size: (rows, n), c, .. } = *args;
     // SAFETY: the caller's contract, and each run is a part of its rectangle.
     unsafe {
-        let Some(mask) = mask.filter(|mask| mask.is_exact() && !is_whole(mask)) else {
+        let Some(mask) = mask.filter(|mask| mask.is_exact()) else {
             return run_epilogue(kernels, args);
         };
-        for row in 0..rows {
+        let Triangular { side, is_hermitian, block: [_, width], .. } = mask.triangle;
+        let step = isize::from(width);
+        let diagonal = mask.corner[0] as isize * step - mask.corner[1] as isize;
+        if c.has_contiguous_rows() {
+            let (start, end) = match side {
+                Triangle::Lower => (Band::ALL.first, diagonal + step),
+                Triangle::Upper => (diagonal, Band::ALL.last),
+            };
+            (kernels.of(c.dtype).staircase)(args, Staircase { start, end, step });
+        }
+        for row in (0..rows).filter(|_| !c.has_contiguous_rows()) {
             let cols = mask.cols(row..row + 1, n);
-            let (sums, c) = (args.sums.at(row, cols.start), args.c.at(row, cols.start));
+            let (sums, c) = (args.sums.at(row, cols.start), c.at(row, cols.start));
             run_epilogue(kernels, &Epilogue { size: (1, cols.len()), sums, c, ..*args });
+        }
+        if is_hermitian {
+            let imaginary = (0..rows).map(|row| (row, diagonal + row as isize * step + 1));
+            for (row, col) in imaginary.filter(|(_, col)| (0..n as isize).contains(col)) {
+                let to = c.address(row, col as usize);
+                match c.dtype.size() {
+                    4 => to.cast::<f32>().write(0.0),
+                    _ => to.cast::<f64>().write(0.0),
+                }
+            }
         }
     }
 }

@@ -113,6 +113,14 @@ impl Combination {
         self.lens[1] > 1 && (1..along).contains(&down)
     }
 
+    /// The matrix and the rows of one group.
+    #[inline]
+    pub fn group(&self, index: usize) -> (usize, Range<usize>) {
+        let (rows, per_matrix) = (self.lens[1], self.lens[1].div_ceil(Self::GROUP_ROWS));
+        let first = index % per_matrix * Self::GROUP_ROWS;
+        (index / per_matrix, first..rows.min(first + Self::GROUP_ROWS))
+    }
+
     /// The number of groups of [`GROUP_ROWS`](Self::GROUP_ROWS), in all matrices.
     pub fn groups(&self) -> usize {
         self.lens[1].div_ceil(Self::GROUP_ROWS) * self.lens[2]

@@ -106,12 +106,19 @@ impl Combination {
                 [Bf16, Bf16] => self.run_as((Brain, Brain), groups, origins),
                 [C64, C64] => self.run_as((SinglePair, SinglePair), groups, origins),
                 [C128, C128] => self.run_as((DoublePair, DoublePair), groups, origins),
+                [F32, C64] => self.run_as((Single, SinglePair), groups, origins),
+                [F64, C128] => self.run_as((Double, DoublePair), groups, origins),
                 [source, target] => self.run_as((source, target), groups, origins),
             }
         }
     }
 
-    unsafe fn run_as<A: Access>(&self, types: (A, A), groups: Range<usize>, origins: [*mut u8; 2]) {
+    unsafe fn run_as<A: Access, T: Access<Real = A::Real>>(
+        &self,
+        types: (A, T),
+        groups: Range<usize>,
+        origins: [*mut u8; 2],
+    ) {
         let is_scaled = self.alpha != Complex64::ONE || self.beta != Complex64::ZERO;
         // SAFETY: the caller's contract. The first three arms are special cases of the last.
         unsafe {
@@ -133,14 +140,14 @@ impl Combination {
 
     /// The three flags say which steps there are, so that the compiler drops the others.
     #[inline(always)]
-    unsafe fn run_groups<A: Access>(
+    unsafe fn run_groups<A: Access, T: Access<Real = A::Real>>(
         &self,
-        (source, target): (A, A),
+        (source, target): (A, T),
         [reads_twin, scales, writes_twin]: [bool; 3],
         groups: Range<usize>,
         origins: [*mut u8; 2],
     ) {
-        let Self { lens: [cols, rows, _], band, alpha, beta, .. } = *self;
+        let Self { lens: [cols, ..], band, alpha, beta, .. } = *self;
         let sizes = [source.size() as isize, target.size() as isize];
         let strides = [0, 1].map(|it| self.strides[it].map(|stride| stride * sizes[it]));
         let sign = |is_negative| A::rounded(if is_negative { -1.0 } else { 1.0 });
@@ -180,12 +187,10 @@ impl Combination {
                 target.write([y[1] * -to_sign, y[0] * to_sign], to.wrapping_offset(to_twin));
             }
         };
-        let (per_matrix, is_contiguous) =
-            (rows.div_ceil(Self::GROUP_ROWS), [strides[0][0], strides[1][0]] == sizes);
-        let strip_len = if self.transposes() { (64 / target.size()).max(8) } else { cols };
+        let is_contiguous = [strides[0][0], strides[1][0]] == sizes;
+        let strip_len = if self.transposes() { Self::GROUP_ROWS } else { cols };
         for group in groups {
-            let (first_row, matrix) = (group % per_matrix * Self::GROUP_ROWS, group / per_matrix);
-            let rows = first_row..rows.min(first_row + Self::GROUP_ROWS);
+            let (matrix, rows) = self.group(group);
             let reached = band.cols(rows.clone(), 0..cols);
             for start in reached.clone().step_by(strip_len) {
                 for row in rows.clone() {

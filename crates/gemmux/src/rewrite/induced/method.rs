@@ -5,12 +5,17 @@
 //! bound for each part of the result.
 
 use crate::backend::Abilities;
-use crate::problem::{Domain, K_AXIS, M_AXIS, N_AXIS, Problem, Rest, Role};
+use crate::problem::{Domain, K_AXIS, M_AXIS, N_AXIS, Problem, Rest};
 
-/// A B that is expanded as it is packed needs this many columns to fill the microkernel's tiles,
-/// unless the product has so few multiply-adds that planning is most of its time.
+/// A B that is expanded as it is packed needs this many columns to fill the microkernel's tiles.
 const MIN_INTERLEAVED_COLS: usize = 4;
-const MAX_TINY_TERMS: usize = 1 << 10;
+
+/// Up to this size, a product takes less time than another pass would.
+const MAX_SMALL_SIDE: usize = 32;
+
+/// A pass costs 2 for each complex number that it reads or writes, and this to start. Expanding
+/// a number while it is packed costs 1.
+const PASS_COST: u64 = 2000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
@@ -60,8 +65,9 @@ pub(super) fn conjugated(problem: &Problem) -> [bool; 3] {
 
 impl Choice {
     /// The choice whose passes move the fewest elements.
+    #[inline]
     pub fn new(problem: &Problem, abilities: Abilities) -> Self {
-        let Domain::Complex { has_complex_scalars, conjugated, .. } = problem.domain else {
+        let Domain::Complex { has_complex_scalars, .. } = problem.domain else {
             return Self {
                 method: Method::Real,
                 is_transposed: false,
@@ -69,68 +75,92 @@ impl Choice {
             };
         };
         let keeps_rest = problem.triangle.is_some_and(|it| it.rest == Rest::Kept);
-        let needs_sums = has_complex_scalars || keeps_rest;
-        let (mut best, mut least) = (None, u128::MAX);
-        for is_transposed in [false, true] {
-            let ([a, b, c], [a_format, b_format]) = match is_transposed {
-                false => ([problem.a, problem.b, problem.c], [problem.a_format, problem.b_format]),
-                true => (
-                    [problem.b, problem.a, problem.c].map(|matrix| matrix.transposed()),
-                    [problem.b_format, problem.a_format],
-                ),
-            };
-            let [a_len, b_len, c_len] = [Role::A, Role::B, Role::C].map(|role| {
-                let (matrix, is_b) = ([a, b, c][role as usize], (role == Role::B) != is_transposed);
-                let axes = problem.batch.axes().iter();
-                let own =
-                    axes.filter(|axis| role == Role::C || [axis.a, axis.b][usize::from(is_b)] != 0);
-                own.fold((matrix.rows * matrix.cols) as u128, |len, axis| len * axis.len as u128)
-            });
-            let [strides_a, strides_b, strides_c] = [a, b, c].map(|it| !it.has_contiguous_rows());
-            let strides_b = strides_b && problem.k() > 0;
-            let mut offer = |method, copies: [bool; 3], costs: [u128; 3], fixed: u128| {
-                let passes = (0..3).filter(|&it| copies[it]).map(|it| costs[it] + PASS_COST);
-                let cost = fixed + passes.sum::<u128>();
-                if cost < least {
-                    (best, least) = (Some(Self { method, is_transposed, copies }), cost);
-                }
-            };
-            let [copy_a, copy_b, finish] = [a_len, b_len, c_len].map(|len| 4 * len);
-            if !a_format.is_complex() {
-                let conjugates = conjugated[usize::from(!is_transposed)] && problem.k() > 0;
-                let copies =
-                    [false, strides_b, needs_sums || strides_c || (conjugates && !strides_b)];
-                offer(Method::ByReal, copies, [0, copy_b, finish], 0);
-            } else if b_format.is_complex() {
-                let is_one_type = a_format == b_format;
-                let is_tiny = c.rows.saturating_mul(c.cols * a.cols.min(1 << 12)) <= MAX_TINY_TERMS;
-                if abilities.expands_complex
-                    && is_one_type
-                    && (c.cols >= MIN_INTERLEAVED_COLS || is_tiny)
-                {
-                    let needs_sums =
-                        has_complex_scalars || (keeps_rest && !abilities.keeps_triangles);
-                    let packing = b_len + if strides_a { a_len / 2 } else { 0 };
+        // It is `None` if the device can't interleave, and otherwise says whether that needs sums.
+        let interleaves =
+            (abilities.expands_complex && problem.a_format == problem.b_format && problem.k() > 0)
+                .then_some(has_complex_scalars || (keeps_rest && !abilities.keeps_triangles));
+        let is_small = problem.m().max(problem.n()).max(problem.k()) <= MAX_SMALL_SIDE;
+        if is_small && interleaves == Some(false) && problem.c.has_contiguous_rows() {
+            return Self { method: Method::Interleaved, is_transposed: false, copies: [false; 3] };
+        }
+        let offers = [problem, &problem.transposed()]
+            .map(|it| Self::cheapest(it, has_complex_scalars || keeps_rest, interleaves));
+        let is_transposed = offers[1].0 < offers[0].0;
+        let (_, method, copies) = offers[usize::from(is_transposed)];
+        Self { method, is_transposed, copies }
+    }
+
+    /// The least cost without transposing, with its method and its copies.
+    fn cheapest(
+        problem: &Problem,
+        needs_sums: bool,
+        interleaves: Option<bool>,
+    ) -> (u64, Method, [bool; 3]) {
+        let Problem { a, b, c, a_format, b_format, .. } = *problem;
+        let mut lens = [a, b, c].map(|matrix| (matrix.rows * matrix.cols) as u64);
+        for axis in problem.batch.axes() {
+            for (len, _) in
+                lens.iter_mut().zip([axis.a, axis.b, axis.c]).filter(|(_, stride)| *stride != 0)
+            {
+                *len *= axis.len as u64;
+            }
+        }
+        let [strides_a, strides_b, strides_c] =
+            [a, b, c].map(|it| it.rows > 0 && !it.has_contiguous_rows());
+        // `weights` counts the numbers that each copy reads and writes for one of its array's.
+        let offer = |method, copies: [bool; 3], weights: [u64; 3], packing: u64| {
+            let passes =
+                (0..3).filter(|&it| copies[it]).map(|it| lens[it].saturating_mul(2 * weights[it]));
+            (
+                passes
+                    .fold(packing, |sum, cost| sum.saturating_add(cost).saturating_add(PASS_COST)),
+                method,
+                copies,
+            )
+        };
+        let offers = match (a_format.is_complex(), b_format.is_complex()) {
+            (false, _) => {
+                let conjugates_sums = conjugated(problem)[1] && !strides_b;
+                [
+                    Some(offer(
+                        Method::ByReal,
+                        [false, strides_b, needs_sums || strides_c || conjugates_sums],
+                        [2; 3],
+                        0,
+                    )),
+                    None,
+                    None,
+                ]
+            }
+            (true, false) => [None; 3],
+            (true, true) => [
+                interleaves.filter(|_| c.cols >= MIN_INTERLEAVED_COLS).map(|needs_sums| {
+                    let packing = lens[1] + if strides_a { lens[0] / 2 } else { 0 };
                     offer(
                         Method::Interleaved,
                         [false, false, needs_sums || strides_c],
-                        [0, 0, finish],
+                        [2; 3],
                         packing,
-                    );
-                }
-                offer(
+                    )
+                }),
+                Some(offer(
                     Method::Expanded,
                     [strides_a, true, needs_sums || strides_c],
-                    [copy_a, 2 * copy_b, finish],
+                    [2, 4, 2],
                     0,
-                );
-                let copies = [!a.transposed().has_contiguous_rows(), strides_b, true];
-                offer(Method::Outer, copies, [copy_a, copy_b, 2 * finish], 0);
-            }
-        }
-        best.expect("each operand is real or complex")
+                )),
+                Some(offer(
+                    Method::Outer,
+                    [!a.transposed().has_contiguous_rows(), strides_b, true],
+                    [2, 2, 4],
+                    0,
+                )),
+            ],
+        };
+        let cheapest = offers
+            .into_iter()
+            .flatten()
+            .map(|(cost, method, copies)| (cost.min(u64::MAX - 1), method, copies));
+        cheapest.min_by_key(|offer| offer.0).unwrap_or((u64::MAX, Method::ByReal, [true; 3]))
     }
 }
-
-/// Starting a pass costs as much as moving a few hundred elements.
-const PASS_COST: u128 = 2000;

@@ -160,7 +160,8 @@ impl InducedPlan {
             }
         }
         let (Some(bias), Some(output)) = (problem.dtype(Role::Bias), problem.dtype(Role::C)) else {
-            return Ok(());
+            // SAFETY: the caller's contract. A product with a triangle has no bias.
+            return unsafe { super::triangle::complete(device, problem, operands.c) };
         };
         let [source, target] =
             [Role::Bias, Role::C].map(|it| (operands.of(it), space.strides[it as usize]));

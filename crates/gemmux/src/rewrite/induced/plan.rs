@@ -176,7 +176,10 @@ impl InducedPlan {
         let is_diagonal = |axes: Sizes| axes[M_AXIS] == axes[N_AXIS];
         let triangle = like.triangle.filter(|_| is_diagonal(tile.starts) && is_diagonal(tile.lens));
         let rest = |it: Triangular| if copies[2] { Rest::Unneeded } else { it.rest };
-        space.triangular_problem(&like, triangle.map(|it| Triangular { rest: rest(it), ..it }))
+        space.triangular_problem(
+            &like,
+            triangle.map(|it| Triangular { rest: rest(it), is_hermitian: false, ..it }),
+        )
     }
 }
 

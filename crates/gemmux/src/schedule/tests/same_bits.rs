@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Case, chosen, cpu, gpu, machine_of, named};
 use crate::backend::mock::{Mock, Product};
-use crate::{DType, Device, Gemm, Result, Tensor, View, Workload};
+use crate::{Complex32, DType, Device, Gemm, Result, Tensor, View, Workload};
 
 /// A GPU whose every sum is off by a factor that tells the size of the launch.
 fn size_dependent(name: &str, operations_per_second: f64, memory_bytes: u64) -> Mock {
@@ -80,6 +80,20 @@ fn where_shares_and_tiles_overlap_each_element_is_updated_once() -> Result<()> {
             c.to_vec()? == case.expected() && states[1].launches.load(Relaxed) > 1,
             "{m}x{n}x{k}"
         );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_product_with_its_own_adjoint_is_hermitian_on_a_list_and_in_a_stream() -> Result<()> {
+    let gpus = [("cuda:0", 1e9), ("cuda:1", 3e9)]
+        .map(|(name, speed)| size_dependent(name, speed, 200_000));
+    let (auto, _) = machine_of([cpu(2, 1e9)].into_iter().chain(gpus).collect(), None);
+    let values = (0..150 * 70).map(|it| Complex32::new((it as f32).sin(), (it as f32).cos()));
+    let x = Tensor::from_vec(values.collect(), [150, 70])?;
+    for names in [&["cuda:0"][..], &["cpu", "cuda:0", "cuda:1"]] {
+        let c = Gemm::new(&x, x.t().conj()).on(&named(&auto, names)).compute()?;
+        assert!(c.as_slice()?[0].re > 69.0 && c.to_vec()? == c.t().conj().to_vec()?, "{names:?}");
     }
     Ok(())
 }

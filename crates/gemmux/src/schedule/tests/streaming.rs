@@ -2,7 +2,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Case, cpu, gpu, machine_of, named};
 use crate::backend::mock::Mock;
-use crate::{DType, Device, ErrorKind, Gemm, Result, Tensor, View, Workload, bf16, f16};
+use crate::{
+    Complex32, DType, Device, ErrorKind, Gemm, Result, Tensor, Triangle, View, Workload, bf16, f16,
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -117,5 +119,29 @@ fn a_list_shares_by_batch_rows_or_columns_in_proportion_to_speed() -> Result<()>
     }
     let plan = Gemm::new(&batch, batch.t()).on(&device).plan(&batch)?;
     assert_eq!((plan.device(), plan.explain().chosen.shares.len()), (device, 3));
+    Ok(())
+}
+
+/// The first shape is cut along m and n, and the second along k.
+#[test]
+fn complex_products_and_triangles_stream_through_a_small_memory() -> Result<()> {
+    let (auto, _) = machine_of(vec![cpu(2, 1e9), gpu("cuda:0", 1e9, 200_000)], None);
+    let (small, cpu) = (named(&auto, &["cuda:0"]), Device::open("cpu")?);
+    let integers = |rows: usize, cols: usize, seed: usize| {
+        let number = |it: usize| Complex32::new((it * seed % 5) as f32 - 2.0, (it % 3) as f32);
+        Tensor::from_vec((0..rows * cols).map(number).collect(), [rows, cols])
+    };
+    for (m, k) in [(170, 20), (5, 9000)] {
+        let (a, b, bias) = (integers(m, k, 1)?, integers(m, k, 2)?, integers(1, m, 3)?);
+        let scaled =
+            Gemm::new(a.view().conj(), b.t()).alpha(Complex32::I).beta(Complex32::new(2.0, 1.0));
+        for gemm in [scaled.clone().bias(bias.view().conj()), scaled.triangle(Triangle::Upper)] {
+            let on = |device| {
+                let mut c = integers(m, m, 4)?;
+                gemm.clone().on(device).write_to(&mut c).and_then(|()| c.into_vec())
+            };
+            assert!(on(&small)? == on(&cpu)?, "{m}x{m}x{k}: {gemm:?}");
+        }
+    }
     Ok(())
 }

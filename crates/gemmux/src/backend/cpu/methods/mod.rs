@@ -27,7 +27,12 @@ use crate::error::Result;
 
 pub(super) use matrix_unit::{Accelerate, MatrixUnit};
 pub(super) use pairs::{MIN_SUM_OF_EXPONENTS, exponent_of};
-pub(super) use {blocked::Blocked, direct::Direct, dot::Dot, pairs::Pairs};
+pub(super) use {
+    blocked::{Blocked, Small},
+    direct::Direct,
+    dot::Dot,
+    pairs::Pairs,
+};
 pub(super) use {shuffle::Shuffle, tiny::Tiny, widened::Widened};
 
 /// A method's loops, with their block sizes chosen for one problem.

@@ -8,6 +8,7 @@
 mod block_sizes;
 mod nest;
 mod shared_a;
+mod small;
 
 use std::ptr::null_mut;
 
@@ -22,6 +23,7 @@ use crate::backend::cpu::macrokernel::SHORT_K;
 use crate::backend::cpu::triangle::Mask;
 use block_sizes::{BAccess, BlockSizes, TRANSPOSING_MC, prefers_whole_rows};
 use shared_a::SharedA;
+pub use small::Small;
 
 /// A band is the rows whose sums are buffered at once. B is packed again for each band, which costs
 /// under 1% at this height.
@@ -226,6 +228,14 @@ impl Loops for Blocked {
     }
 
     unsafe fn run(&self, work: &Work<'_>) -> Result<()> {
+        if let Some(small) = Small::new(&work.products.first, work.context.kernels) {
+            let granularity = Granularity::WHOLE_PRODUCTS;
+            let needs = TaskNeeds { granularity, workspace_bytes: 0, polls_watch: true };
+            // SAFETY: the caller's contract holds, and the task's products are this thread's.
+            return work.for_each_task(&needs, &|task, context, _| unsafe {
+                small.run(work.products, task.batch.clone(), context.kernels)
+            });
+        }
         if let Some(shared) = SharedA::new(self, work) {
             // SAFETY: the caller's contract holds.
             return unsafe { shared.run(work) };
