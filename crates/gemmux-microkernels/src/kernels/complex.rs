@@ -15,6 +15,46 @@ const fn pairs<V: Vector>() -> usize {
     V::LANES / 2
 }
 
+/// Visits each row of a strip that is up to one vector wide, as `$values`. The source's sizes and
+/// strides count whole numbers. Contiguous columns are transposed in registers, a square at a time.
+macro_rules! for_each_row {
+    ($source:expr, ($rows:expr, $cols:expr), |$row:ident, $values:ident| $visit:expr) => {{
+        let (source, rows, cols): (RawMatrix, usize, usize) = ($source, $rows, $cols);
+        macro_rules! square {
+                ($first:expr, $height:expr, $width:expr) => {{
+                    let mut square = [V::zero(); MAX_LANES];
+                    unrolled!(for col in ..pairs::<V>(), {
+                        if col < $width {
+                            square[col] = V::load(source.address($first, col).cast(), 2 * $height);
+                        }
+                    });
+                    transpose::<V, 2>(&mut square);
+                    unrolled!(for down in ..pairs::<V>(), {
+                        if down < $height {
+                            let ($row, $values) = ($first + down, square[down]);
+                            $visit
+                        }
+                    });
+                }};
+            }
+        let mut first = 0;
+        if source.row_stride == 2 * size_of::<V::Scalar>() as isize {
+            while cols == pairs::<V>() && first + pairs::<V>() <= rows {
+                square!(first, pairs::<V>(), pairs::<V>());
+                first += pairs::<V>();
+            }
+            while first < rows {
+                square!(first, pairs::<V>().min(rows - first), cols);
+                first += pairs::<V>();
+            }
+        }
+        for $row in first..rows {
+            let $values = gather::<V>(source.at($row, 0), cols);
+            $visit
+        }
+    }};
+}
+
 /// Packs a block of A, whose columns alternate between real and imaginary parts.
 ///
 /// # Safety
@@ -29,16 +69,10 @@ pub unsafe fn pack_a<V: Vector>(source: RawMatrix, size: (usize, usize), target:
         }
         let source = RawMatrix { col_stride: 2 * source.col_stride, ..source };
         for col in (0..cols / 2).step_by(pairs::<V>()) {
-            for row in (0..rows).step_by(pairs::<V>()) {
-                let size = (pairs::<V>().min(rows - row), pairs::<V>().min(cols / 2 - col));
-                let square = load_square::<V>(source.at(row, col), size);
-                unrolled!(for down in ..pairs::<V>(), {
-                    if down < size.0 {
-                        let to = target.first.address(row + down, 2 * col);
-                        square[down].store(to.cast(), V::LANES);
-                    }
-                });
-            }
+            let width = pairs::<V>().min(cols / 2 - col);
+            for_each_row!(source.at(0, col), (rows, width), |row, values| {
+                values.store(target.first.address(row, 2 * col).cast(), V::LANES)
+            });
         }
     }
 }
@@ -88,15 +122,10 @@ pub unsafe fn pack_b<V: Vector>(
         let mut to = Cursor::new(target, 0);
         for col in (0..cols / 2).step_by(pairs::<V>()) {
             let panel = RawMatrix { origin: to.address, ..target.first };
-            for row in (0..rows).step_by(pairs::<V>()) {
-                let size = (pairs::<V>().min(rows - row), pairs::<V>().min(cols / 2 - col));
-                let square = load_square::<V>(source.at(row, col), size);
-                unrolled!(for down in ..pairs::<V>(), {
-                    if down < size.0 {
-                        store!(square[down], panel.address(2 * (row + down), 0));
-                    }
-                });
-            }
+            let width = pairs::<V>().min(cols / 2 - col);
+            for_each_row!(source.at(0, col), (rows, width), |row, values| {
+                store!(values, panel.address(2 * row, 0))
+            });
             to.advance::<V>(target, 1);
         }
     }
@@ -111,31 +140,15 @@ pub(super) unsafe fn signs<V: Vector>([even, odd]: [bool; 2]) -> V {
     even.exchange(zero.constant(if odd { -1.0 } else { 1.0 }), 1).0
 }
 
-/// Loads the rows of a square of complex numbers, whose size and strides count whole numbers.
+/// Loads one row of up to a vector's worth of complex numbers, with any stride.
 #[inline(always)]
-unsafe fn load_square<V: Vector>(
-    source: RawMatrix,
-    (rows, cols): (usize, usize),
-) -> [V; MAX_LANES] {
-    // SAFETY: the caller guarantees `rows` by `cols` numbers, and the array holds any vector.
+unsafe fn gather<V: Vector>(row: RawMatrix, len: usize) -> V {
+    let mut numbers = [[V::Scalar::default(); 2]; MAX_LANES / 2];
+    // SAFETY: the caller guarantees `len` numbers, and the array holds any vector.
     unsafe {
-        let mut square = [V::zero(); MAX_LANES];
-        if source.row_stride == 2 * size_of::<V::Scalar>() as isize {
-            unrolled!(for col in ..pairs::<V>(), {
-                if col < cols {
-                    square[col] = V::load(source.address(0, col).cast(), 2 * rows);
-                }
-            });
-            transpose::<V, 2>(&mut square);
-            return square;
+        for (col, number) in numbers.iter_mut().enumerate().take(len) {
+            *number = row.address(0, col).cast::<[V::Scalar; 2]>().read_unaligned();
         }
-        for (row, vector) in square.iter_mut().enumerate().take(rows) {
-            let mut numbers = [[V::Scalar::default(); 2]; MAX_LANES / 2];
-            for (col, number) in numbers.iter_mut().enumerate().take(cols) {
-                *number = source.address(row, col).cast::<[V::Scalar; 2]>().read_unaligned();
-            }
-            *vector = V::load(numbers.as_ptr().cast(), V::LANES);
-        }
-        square
+        V::load(numbers.as_ptr().cast(), V::LANES)
     }
 }

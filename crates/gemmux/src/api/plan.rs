@@ -74,7 +74,7 @@ impl<T: Element, R: Element> Plan<T, R> {
     #[inline]
     pub unsafe fn run_unchecked(&self, a: *const T, b: *const T, c: *mut R) -> Result<()> {
         let origins = [a.cast_mut().cast(), b.cast_mut().cast(), c.cast()].map(Address::Host);
-        let Some((problem, kernel)) = self.any.job.on_cpu() else {
+        let Some((problem, kernel)) = self.any.job.on_cpu(a == b) else {
             return self.any.run_at(origins);
         };
         let ([a, b, c], Options { alpha, beta, imaginary, .. }) = (origins, self.any.options);

@@ -19,6 +19,11 @@ impl Integer {
         }
     }
 
+    /// The bits, with a sign, that hold every value.
+    pub fn bits(self) -> u32 {
+        129 - self.limits()[1].leading_zeros()
+    }
+
     /// The least value and the greatest.
     fn limits(self) -> [i128; 2] {
         match self {

@@ -146,11 +146,12 @@ impl Job {
             && self.aliasing.is_none_or(|it| it == is_aliased())
     }
 
-    /// The problem and the CPU's kernel, if the job needs nothing but to run that kernel, at any
-    /// addresses.
+    /// The problem and the CPU's kernel, if the job needs nothing but to run that kernel, given
+    /// whether A and B start at the same address.
     #[inline]
-    pub fn on_cpu(&self) -> Option<(&Problem, &dyn Kernel)> {
-        Some((&self.problem, self.cpu_kernel.as_deref().filter(|_| self.aliasing.is_none())?))
+    pub fn on_cpu(&self, is_aliased: bool) -> Option<(&Problem, &dyn Kernel)> {
+        let kernel = self.cpu_kernel.as_deref().filter(|_| self.aliasing != Some(!is_aliased));
+        Some((&self.problem, kernel?))
     }
 
     /// Runs a call that can't take the CPU's fast path.

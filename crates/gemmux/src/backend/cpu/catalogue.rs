@@ -7,7 +7,7 @@ use gemmux_microkernels::InstructionSet;
 
 use super::cost::{self, Costs};
 use super::integer::IntegerProduct;
-use super::methods::Tiny;
+use super::methods::{Small, Tiny};
 use super::plan::{Method, Plan};
 use super::product::Products;
 use super::quantised::{self, WeightProduct};
@@ -48,6 +48,10 @@ impl CpuKernel {
         (set, family) == (self.prefix(), self.family.name())
     }
 
+    pub fn is_packed(self) -> bool {
+        matches!(self.family, Family::Dense(Method::Packed))
+    }
+
     /// A library belongs to no instruction set.
     fn prefix(self) -> &'static str {
         if matches!(self.family, Family::Dense(Method::Accelerate)) { "" } else { self.set.name }
@@ -73,7 +77,7 @@ pub(super) enum AnyPlan {
 pub(super) struct Config {
     pub plan: AnyPlan,
     set: &'static InstructionSet,
-    /// Whether a call without a plan takes the [`Tiny`] path, and that path sums in another order
+    /// Whether a call without a plan takes the [`Tiny`] or the [`Small`] path, and that path sums in another order
     /// than this plan.
     differs_from_tiny: bool,
 }
@@ -116,7 +120,8 @@ impl Catalogue for Cores {
             (Family::Dense(method), None) if set_rank == 0 || !problem.b_is_packed => {
                 let products = Products::outline(problem, context.kernels);
                 let differs_from_tiny = Tiny::new(&products, context.kernels)
-                    .is_some_and(|tiny| !tiny.sums_like(method));
+                    .is_some_and(|tiny| !tiny.sums_like(method))
+                    || (!kernel.is_packed() && Small::alone(&products, context.kernels).is_some());
                 Plan::for_each(&[method], &products, context, |plan| {
                     configs.push(Config { plan: AnyPlan::Dense(plan), set, differs_from_tiny });
                     f64::INFINITY

@@ -229,8 +229,10 @@ impl Backend for Cpu {
                 return Ok(Arc::new(PreparedQuantised { kernel, context, plan, product }));
             }
         };
-        let fast_path = plan.fast_path(&Products::outline(problem, context.kernels), context);
-        Ok(Arc::new(Prepared { kernel, context, plan, fast_path, problem: problem.clone() }))
+        let products = Products::outline(problem, context.kernels);
+        let fast_path = plan.fast_path(&products, context);
+        let small = Small::alone(&products, context.kernels).filter(|_| kernel.is_packed());
+        Ok(Arc::new(Prepared { kernel, context, plan, fast_path, small, problem: problem.clone() }))
     }
 
     /// This chooses as [`prepare`](Self::prepare) does, but allocates nothing.
@@ -246,9 +248,7 @@ impl Backend for Cpu {
         unsafe {
             match Tiny::new(&products, context.kernels) {
                 Some(tiny) => tiny.run(&products, context),
-                None => match Small::new(&products.first, context.kernels)
-                    .filter(|_| products.len() == 1)
-                {
+                None => match Small::alone(&products, context.kernels) {
                     Some(small) => {
                         small.run(&products, 0..1, context.kernels);
                         Ok(())
@@ -297,6 +297,7 @@ struct Prepared {
     context: Context<'static>,
     plan: Plan,
     fast_path: Option<FastPath>,
+    small: Option<Small>,
     problem: Problem,
 }
 
@@ -305,8 +306,13 @@ impl Prepared {
     #[inline(never)]
     unsafe fn run_plan(&self, operands: &Operands<'_>) -> Result<()> {
         let product = Product::new(&self.problem, operands, self.context.kernels);
-        // SAFETY: the caller's contract holds, and the plan was made for this problem.
-        unsafe { self.plan.run(&Products::new(product, &self.problem.batch), self.context) }
+        let products = Products::new(product, &self.problem.batch);
+        // SAFETY: the caller's contract holds, and both were made for this problem.
+        unsafe {
+            let Some(small) = &self.small else { return self.plan.run(&products, self.context) };
+            small.run(&products, 0..1, self.context.kernels);
+        }
+        Ok(())
     }
 }
 

@@ -29,7 +29,7 @@ pub(super) struct Stored {
     pub is_conjugated: bool,
 }
 
-/// What the floats in A and B are like. Integers always take all their bits.
+/// What the floats in A and B are like. Integers have a width of their own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Values {
     Uniform,
@@ -188,6 +188,8 @@ impl Case {
         let (random, dtype) = (&mut Random::new(self.number as u64, stream), array.dtype);
         let mut bytes = vec![0; array.len * dtype.size()];
         let is_unread = stream == 2 && self.options.complex_beta() == Complex64::ZERO;
+        // The CPU chooses its kernel by the widths of the values.
+        let bits = random.pick(&[3, 12, 16, 17, 64, 64]);
         let fits_f16 = self.arrays[2].dtype == DType::F16;
         for element in bytes.chunks_exact_mut(dtype.size()) {
             let mut part = |scale: f64| match self.values {
@@ -207,9 +209,9 @@ impl Case {
                     element[0] =
                         u8::from(random.one_in(self.k().isqrt() + 1)) * random.pick(&[1, 1, 128])
                 }
-                _ if dtype.is_integer() => {
-                    element.copy_from_slice(&random.bits().to_le_bytes()[..dtype.size()])
-                }
+                _ if dtype.is_integer() => element.copy_from_slice(
+                    &(random.bits() as i64 >> (64 - bits)).to_le_bytes()[..dtype.size()],
+                ),
                 _ => dtype.encode_complex(value, element),
             }
         }

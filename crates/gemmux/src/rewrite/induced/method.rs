@@ -135,7 +135,7 @@ impl Choice {
             (true, false) => [None; 3],
             (true, true) => [
                 interleaves.filter(|_| c.cols >= MIN_INTERLEAVED_COLS).map(|needs_sums| {
-                    let packing = lens[1] + if strides_a { lens[0] / 2 } else { 0 };
+                    let packing = lens[1] + if strides_a { lens[0] } else { 0 };
                     offer(
                         Method::Interleaved,
                         [false, false, needs_sums || strides_c],

@@ -5,8 +5,8 @@ use crate::backend::cpu::product::host;
 use crate::format::{DType, Integer};
 use crate::problem::Matrix;
 
-/// A transposing copy reads this many rows of its source at a time, so that they stay in L1.
-const STRIP: usize = 16;
+/// A transposing copy reads this many rows of its source at a time, which fit one set of L1.
+const STRIP: usize = 8;
 
 /// A strided matrix of integers, without its sizes.
 #[derive(Clone, Copy)]
@@ -41,6 +41,40 @@ impl Integers {
     /// Every `step`th row.
     pub fn every(self, step: usize) -> Self {
         Self { strides: [self.strides[0] * step as isize, self.strides[1]], ..self }
+    }
+
+    /// The bits, with a sign, that hold every value in so many rows and columns.
+    ///
+    /// # Safety
+    /// Those elements must be valid.
+    pub unsafe fn bits(self, (rows, cols): (usize, usize)) -> u32 {
+        let (matrix, rows, cols) = match self.strides[0].abs() < self.strides[1].abs() {
+            true => (self.transposed(), cols, rows),
+            false => (self, rows, cols),
+        };
+        // The highest bit that `$mark` sets tells a value's width.
+        macro_rules! scan {
+            ($type:ty, $mark:expr) => {{
+                let of_row = |row: usize| {
+                    let first = matrix.at(row, 0).origin.cast::<$type>();
+                    // SAFETY: each element is within the rows and columns that the caller guarantees.
+                    let at = |col: usize| unsafe { first.byte_offset(col as isize * matrix.strides[1]).read() };
+                    match matrix.strides[1] == size_of::<$type>() as isize {
+                        // SAFETY: as above, and the row is contiguous.
+                        true => unsafe { std::slice::from_raw_parts(first, cols) }.iter().fold(0, |all, &it| all | $mark(it)),
+                        false => (0..cols).fold(0, |all, col| all | $mark(at(col))),
+                    }
+                };
+                <$type>::BITS - (0..rows).fold(0 as $type, |all, row| all | of_row(row)).leading_zeros()
+            }};
+        }
+        match self.format {
+            Integer::Signed(4) => scan!(u32, |it: u32| it ^ (it << 1)),
+            Integer::Signed(8) => scan!(u64, |it: u64| it ^ (it << 1)),
+            Integer::Unsigned(4) => scan!(u32, |it: u32| it) + 1,
+            Integer::Unsigned(8) => scan!(u64, |it: u64| it) + 1,
+            narrow => narrow.bits(),
+        }
     }
 
     /// Copies so many rows and columns. A value that doesn't fit the target wraps around, or is true.

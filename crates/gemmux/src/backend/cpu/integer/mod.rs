@@ -4,19 +4,18 @@
 //! of `k` in a buffer, and then stored in C's own type.
 
 mod copy;
-
-use std::ops::Range;
+mod nest;
 
 pub(super) use copy::Integers;
-use gemmux_microkernels::{CACHE_LINE, InstructionSet, IntegerKernel};
+use gemmux_microkernels::{InstructionSet, IntegerKernel};
 
-use super::partition::{Granularity, Task, Tasks, useful_threads};
+use super::partition::{Granularity, Tasks, useful_threads};
 use super::pool;
-use super::product::{blocks, even_block};
+use super::product::even_block;
 use super::workspace::{ThreadWorkspaces, with_workspace};
 use crate::backend::{Kernel, Operands};
 use crate::error::Result;
-use crate::format::{Band, DType, Integer};
+use crate::format::{DType, Integer};
 use crate::host::float::in_default_mode;
 use crate::host::interrupt::Watch;
 use crate::host::limits::available_threads;
@@ -28,14 +27,14 @@ const MC: usize = 384;
 /// A block of B has this many steps.
 const KC: usize = 256;
 
-/// This many rows of A are packed at once. It is a multiple of every MR.
-const PACKED_ROWS: usize = 24;
-
 /// Up to this `n`, dot products are faster than tiles that are mostly padding.
 const MAX_DOT_COLS: usize = 4;
 
 /// With a shorter `k`, computing the second triangle is faster than mirroring the first.
 const MIN_MIRRORED_K: usize = 256;
+
+/// With this `m` and `n`, finding the operands' largest values takes little of the time.
+const MIN_SCANNED_SIDE: usize = 96;
 
 pub(super) struct IntegerProduct {
     set: &'static InstructionSet,
@@ -53,6 +52,12 @@ pub(super) struct IntegerProduct {
 
 impl IntegerProduct {
     pub fn new(set: &'static InstructionSet, problem: &Problem) -> Self {
+        let bits = |format: DType| format.as_integer().map_or(0, Integer::bits);
+        Self::for_values(set, problem, [problem.a_format, problem.b_format].map(bits))
+    }
+
+    /// The product of operands whose values fit these bits.
+    fn for_values(set: &'static InstructionSet, problem: &Problem, bits: [u32; 2]) -> Self {
         let is_transposed = match (problem.m() <= MAX_DOT_COLS, problem.n() <= MAX_DOT_COLS) {
             (true, false) => !problem.b.has_contiguous_rows(),
             (false, true) => !problem.a.has_contiguous_rows(),
@@ -61,13 +66,11 @@ impl IntegerProduct {
         let mut problem = if is_transposed { problem.transposed() } else { problem.clone() };
         problem.triangle.take_if(|it| it.rest == Rest::Mirrored && problem.a.cols < MIN_MIRRORED_K);
         let (kernels, output) = ((set.integers)(), problem.dtype(Role::C).unwrap_or(DType::I64));
-        let fits_a_half =
-            |it: DType| it.as_integer().is_some_and(|it| Integer::Signed(2).holds(it));
-        // Only the low bits of the terms reach the low bits of a sum.
-        let takes_halves =
-            output.size() <= 2 || (fits_a_half(problem.a_format) && fits_a_half(problem.b_format));
-        // A count of booleans must not wrap around to false.
-        let is_long = output.size() == 8 || (output == DType::Bool && problem.k() as u64 >> 32 > 0);
+        // Only the low bits of the terms reach the low bits of a sum, but a count of booleans must
+        // not wrap around to false.
+        let sum_bits = bits[0] + bits[1] + problem.k().next_power_of_two().ilog2();
+        let is_long = sum_bits > i32::BITS && (output.size() == 8 || output == DType::Bool);
+        let takes_halves = output.size() <= 2 || bits[0].max(bits[1]) <= i16::BITS;
         let (kernel, term_bytes, sum_bytes) = match kernels.pairs {
             _ if is_long => (kernels.longs, 8, 8),
             Some(pairs) if takes_halves => (pairs, 2, 4),
@@ -95,172 +98,14 @@ impl IntegerProduct {
         problem.batch.len() as f64 * (m * n * k / per_cycle as f64 + (m * k + k * n + m * n) / 2.0)
     }
 
-    /// The offsets in a thread's workspace of A, B and the sums, and then its size.
-    fn offsets(&self) -> [usize; 4] {
-        let [rows, cols, steps] = self.block;
-        let [a, b, sums] = [rows.min(PACKED_ROWS) * steps, steps * cols, rows * cols]
-            .map(|words| (words * self.sum.size()).next_multiple_of(CACHE_LINE));
-        [0, a, a + b, a + b + sums]
+    fn oriented<'a>(&self, operands: &Operands<'a>) -> Operands<'a> {
+        if self.is_transposed { operands.transposed() } else { *operands }
     }
 
-    unsafe fn run_task(
-        &self,
-        task: &Task,
-        operands: &Operands<'_>,
-        workspace: *mut u8,
-        watch: Watch<'_>,
-    ) {
-        let (problem, offsets) = (&self.problem, self.offsets());
-        let band = problem.triangle.map_or(Band::ALL, |it| it.side.band());
-        let within = |whole: &Range<usize>, size| {
-            let start = whole.start;
-            blocks(whole.len(), size).map(move |part| start + part.start..start + part.end)
-        };
-        // SAFETY: this is the thread's workspace, whose padding the kernels read.
-        unsafe { workspace.write_bytes(0, offsets[2]) };
-        let buffers = [0, 1, 2].map(|it| workspace.wrapping_add(offsets[it]));
-        for index in task.batch.clone() {
-            let operands = operands.at(problem.batch.offsets(index), problem);
-            for rows in within(&task.rows, self.block[0]) {
-                for cols in within(&band.cols(rows.clone(), task.cols.clone()), self.block[1]) {
-                    let block = [rows.clone(), cols];
-                    // SAFETY: the caller's contract holds for this block.
-                    unsafe {
-                        if block[1].is_empty()
-                            || !self.sum_block(&operands, (&block, band), buffers, watch)
-                        {
-                            continue;
-                        }
-                        self.store(&operands, (&block, band), buffers[2]);
-                    }
-                }
-                if watch.is_raised() {
-                    return;
-                }
-            }
-        }
-    }
-
-    /// Leaves a block's sums in the last buffer, unless it is interrupted.
-    unsafe fn sum_block(
-        &self,
-        operands: &Operands<'_>,
-        ([rows, cols], band): (&[Range<usize>; 2], Band),
-        [packed_a, packed_b, sums]: [*mut u8; 3],
-        watch: Watch<'_>,
-    ) -> bool {
-        let Self { ref problem, kernel: IntegerKernel { mr, nr, tile, dot }, term, sum, .. } =
-            *self;
-        let a = Integers::new(operands.a, problem.a, problem.a_format).at(rows.start, 0);
-        let b = Integers::new(operands.b, problem.b, problem.b_format).at(0, cols.start);
-        let (per_step, row_words) = (self.terms_per_step(), self.block[1]);
-        let (sums, band) =
-            (Integers::row_major(sums, row_words, sum), band.at(rows.start, cols.start));
-        // SAFETY: each copy is of a part of A or B, and the buffers hold a block's whole tiles.
-        unsafe {
-            sums.origin.write_bytes(0, self.block[0] * row_words * sum.size());
-            for terms in blocks(problem.k(), self.block[2] * per_step).filter(|it| !it.is_empty()) {
-                if watch.is_active() && watch.poll() {
-                    return false;
-                }
-                let (len, steps) = (terms.len(), terms.len().div_ceil(per_step));
-                let (a, b) = (a.at(0, terms.start), b.at(terms.start, 0));
-                let [a_rows, b_cols] =
-                    [packed_a, packed_b].map(|it| Integers::row_major(it, steps * per_step, term));
-                let panel = |col: usize| b_cols.at(col, 0).origin;
-                if self.takes_dots {
-                    b.transposed().copy_to(b_cols, (cols.len(), len));
-                }
-                for part in blocks(cols.len(), nr).filter(|_| !self.takes_dots) {
-                    // The terms of one step share a word.
-                    for first in 0..per_step {
-                        let origin = panel(part.start).add(first * term.size());
-                        let target =
-                            Integers { format: term, ..Integers::row_major(origin, nr, sum) };
-                        let size = ((len - first).div_ceil(per_step), part.len());
-                        b.at(first, part.start).every(per_step).copy_to(target, size);
-                    }
-                }
-                for chunk in blocks(rows.len(), PACKED_ROWS) {
-                    a.at(chunk.start, 0).copy_to(a_rows, (chunk.len(), len));
-                    for row in (0..chunk.len()).filter(|_| len % per_step != 0) {
-                        a_rows.at(row, len).origin.write_bytes(0, term.size());
-                    }
-                    for row in chunk.clone().step_by(if self.takes_dots { 1 } else { mr }) {
-                        let (a, sums) = (a_rows.at(row - chunk.start, 0).origin, sums.at(row, 0));
-                        let needed = band.cols(row..row + mr, 0..cols.len());
-                        if self.takes_dots {
-                            needed
-                                .for_each(|col| dot(steps, a, panel(col), sums.at(0, col).origin));
-                            continue;
-                        }
-                        for col in (needed.start / nr * nr..needed.end).step_by(nr) {
-                            tile(steps, a, panel(col), sums.at(0, col).origin, row_words);
-                        }
-                    }
-                }
-            }
-        }
-        true
-    }
-
-    /// Takes a block's sums to C, with the epilogue and any mirror image.
-    unsafe fn store(
-        &self,
-        operands: &Operands<'_>,
-        ([rows, cols], band): (&[Range<usize>; 2], Band),
-        sums: *mut u8,
-    ) {
-        let (problem, sums) = (&self.problem, Integers::row_major(sums, self.block[1], self.sum));
-        let of = |role, matrix| {
-            problem.dtype(role).map(|it| Integers::new(operands.of(role), matrix, it))
-        };
-        let c = of(Role::C, problem.c).expect("C is always written");
-        let bias = problem.epilogue.bias.and_then(|bias| of(Role::Bias, bias.matrix));
-        let is_plain = operands.alpha == 1.0 && !problem.epilogue.reads_c && bias.is_none();
-        // SAFETY: each copy is of a part of the block, whose rows fit the two arrays.
-        unsafe {
-            if is_plain && problem.triangle.is_none() {
-                return sums.copy_to(c.at(rows.start, cols.start), (rows.len(), cols.len()));
-            }
-            let [mut values, mut totals] = [[0_i64; BLOCK_ROW_BYTES / 4]; 2];
-            let as_row =
-                |it: &mut [i64]| Integers::row_major(it.as_mut_ptr().cast(), 0, Integer::Signed(8));
-            for row in rows.clone() {
-                let run = band.cols(row..row + 1, cols.clone());
-                let (size, to) = ((1, run.len()), c.at(row, run.start));
-                let addends = [
-                    Some((sums.at(row - rows.start, run.start - cols.start), operands.alpha)),
-                    problem.epilogue.reads_c.then_some((to, operands.beta)),
-                    bias.map(|bias| (bias.at(row, run.start), 1.0)),
-                ];
-                totals[..run.len()].fill(0);
-                for (addend, scalar) in addends.into_iter().flatten() {
-                    addend.copy_to(as_row(&mut values), size);
-                    for (total, value) in totals.iter_mut().zip(&values[..run.len()]) {
-                        *total = match c.format {
-                            Integer::Bool => *total | i64::from(*value != 0 && scalar != 0.0),
-                            _ => total.wrapping_add(value.wrapping_mul(scalar as i64)),
-                        };
-                    }
-                }
-                as_row(&mut totals).copy_to(to, size);
-                if problem.triangle.is_some_and(|it| it.rest == Rest::Mirrored) {
-                    as_row(&mut totals).copy_to(c.transposed().at(row, run.start), size);
-                }
-            }
-        }
-    }
-}
-
-impl Kernel for IntegerProduct {
-    fn name(&self) -> String {
-        format!("{}_integer", self.set.name)
-    }
-
-    unsafe fn run(&self, operands: &Operands<'_>) -> Result<()> {
+    /// # Safety
+    /// As for [`Kernel::run`], with the operands of this product's own problem.
+    unsafe fn run_tasks(&self, operands: &Operands<'_>) -> Result<()> {
         let (Self { problem, kernel, .. }, bytes) = (self, self.offsets()[3]);
-        let operands = &if self.is_transposed { operands.transposed() } else { *operands };
         let (threads, tasks) = in_default_mode(|| {
             let threads = useful_threads(self.cycles()).clamp(1, available_threads());
             let sizes = [problem.batch.len(), problem.m(), problem.n()];
@@ -291,5 +136,38 @@ impl Kernel for IntegerProduct {
             let is_long = in_default_mode(|| self.cycles() >= super::work::CYCLES_PER_POLL);
             if is_long { Watch::with_current(run) } else { run(Watch::NEVER) }
         })?
+    }
+}
+
+impl Kernel for IntegerProduct {
+    fn name(&self) -> String {
+        format!("{}_integer", self.set.name)
+    }
+
+    /// Wide types often hold small counts, for which narrower kernels give the same result faster.
+    unsafe fn run(&self, operands: &Operands<'_>) -> Result<()> {
+        let (problem, operands) = (&self.problem, self.oriented(operands));
+        // SAFETY: the caller's contract, and the narrower product has the same operands.
+        unsafe {
+            if self.term.size() == 2
+                || problem.m().min(problem.n()) < MIN_SCANNED_SIDE
+                || problem.k() == 0
+            {
+                return self.run_tasks(&operands);
+            }
+            let bits =
+                [(Role::A, problem.a, problem.a_format), (Role::B, problem.b, problem.b_format)]
+                    .map(|(role, matrix, format)| {
+                        let origins = (0..problem.batch.len())
+                            .map(|it| operands.at(problem.batch.offsets(it), problem).of(role));
+                        origins
+                            .map(|it| {
+                                Integers::new(it, matrix, format).bits((matrix.rows, matrix.cols))
+                            })
+                            .fold(0, u32::max)
+                    });
+            let narrower = Self::for_values(self.set, problem, bits);
+            narrower.run_tasks(&narrower.oriented(&operands))
+        }
     }
 }

@@ -47,6 +47,12 @@ impl Small {
         (layout.bytes <= WORKSPACE_BYTES).then_some(Self { block, packs })
     }
 
+    /// As [`new`](Self::new), for a single product, which then needs no plan at all.
+    #[inline]
+    pub fn alone(products: &Products<'_>, kernels: &Kernels) -> Option<Self> {
+        Self::new(&products.first, kernels).filter(|_| products.batch.axes().is_empty())
+    }
+
     /// Multiplies some products of the batch. This is out of line because of its large stack frame.
     ///
     /// # Safety
