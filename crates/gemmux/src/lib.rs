@@ -19,6 +19,9 @@
 //! values, for data whose type is known only at run time. [`Quantised`] weights stay compressed, and
 //! are decoded inside the kernel.
 //!
+//! Elements may also be complex numbers, integers or `bool`s. A matrix times its own transpose or
+//! [adjoint](View::conj) computes one triangle and mirrors it, and [`Gemm::triangle`] gives one alone.
+//!
 //! With the features `ndarray`, `nalgebra` and `faer`, the arrays and views of those crates are
 //! [`Operand`]s and [`Output`]s too.
 //!
@@ -28,10 +31,12 @@
 //!    again, batch axes broadcast from the right, and any size may be 0. Ranks go from 1 to 8.
 //! 2. **Any strides** work: padded, transposed, negative and, for inputs, zero. A broadcast
 //!    operand is never expanded, and no byte outside a view is read or written.
-//! 3. **Types** are those of [`DType`]. Inputs of 16 bits or fewer are summed in `f32`, rounded
-//!    once, and may be written as `f32`. Nothing is narrowed silently. Beside such activations, a
+//! 3. **Types** are those of [`DType`]. Floats of 16 bits or fewer are summed in `f32`, rounded
+//!    once, and may be written as `f32`. Integers wrap around as NumPy's do.
+//!    Nothing is narrowed silently. Beside such activations, a
 //!    quantised weight may be rounded once to their type.
-//! 4. **Accuracy**: each element is within `(k + 8) * eps * sum(|a||b|)` of the exact product,
+//! 4. **Accuracy**: each element, or each part of a complex one, is
+//!    within `(k + 8) * eps * sum(|a||b|)` of the exact product,
 //!    plus the output's rounding and underflow, where `eps` is that of the accumulator type. Inf and
 //!    NaN land where IEEE arithmetic puts them. See [`Precision`].
 //! 5. **BLAS scalars**: with `beta = 0`, C is never read. With `alpha = 0` or `k = 0`, A and B
