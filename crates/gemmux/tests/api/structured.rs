@@ -73,7 +73,7 @@ fn a_plan_follows_whether_b_is_the_adjoint_of_a() -> Result<()> {
     let (x, y) = (x.view(), other.view().slice(0, ..100)?);
     let product =
         |b: View<'_, Complex32>| Gemm::new(x, b.t().conj()).on(&cpu).compute()?.into_vec();
-    let mut c = Tensor::zeros([100, 100])?;
+    let mut c = Tensor::<Complex32>::zeros([100, 100])?;
     for planned in [x, y] {
         let plan = Gemm::new(x, planned.t().conj()).on(&cpu).plan(&c)?;
         for given in [x, y] {
