@@ -168,3 +168,34 @@ def test_weights_are_copied_to_the_gpu_only_when_it_is_named() -> None:
     assert torch.equal(gemmux.matmul(x, w.T, device="cuda").cpu(), x.cpu() @ values.T)
     with pytest.raises(ValueError, match="weights are on cpu"):
         x @ w.T
+
+
+@on_each_device
+@pytest.mark.parametrize("precision", ["accurate", "fast"])
+def test_plain_fp8_activations(device: str, precision: str) -> None:
+    values, x = integers(70, 256, device=device), integers(9, 256, device=device).sign()
+    scales = 2.0 ** integers(70, 2, device=device).sign()
+    w = gemmux.pack(values.to(torch.float8_e4m3fn), scales=scales)
+    result = gemmux.matmul(x.to(torch.float8_e4m3fn), w.T, alpha=0.5, precision=precision)
+    assert torch.equal(result, 0.5 * x @ (values * scales.repeat_interleave(128, 1)).T)
+
+
+@on_each_device
+def test_sums_of_int8_are_exact_beyond_the_digits_of_float32(device: str) -> None:
+    if device != "cpu" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only compute capability 9.0 sums integers")
+    left = torch.full((3, 8192), 127, dtype=torch.int8, device=device)
+    right = torch.full((20, 8192), 127, dtype=torch.int8, device=device)
+    right[:, 4096:], right[:, 4000] = -127, 126
+    x, w = (gemmux.pack(codes, scales=1.0) for codes in (left, right))
+    assert (gemmux.matmul(x, w.T, torch.empty(3, 20, device=device)) == -127).all()
+
+
+@on_each_device
+def test_a_tiny_scale_meets_a_huge_one(device: str) -> None:
+    codes = torch.zeros(1, 32, device=device)
+    codes[0, 0] = 1
+    x = gemmux.pack((codes * 2**-16).to(torch.float8_e5m2), scales=1e30)
+    w = gemmux.pack(codes.to(torch.float8_e5m2), scales=1e-37)
+    result = gemmux.matmul(x, w.T, torch.empty(1, 1, device=device))
+    assert result.item() == pytest.approx(1e-7 * 2**-16, rel=1e-6, abs=0)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from .._libraries import Options
@@ -79,7 +80,7 @@ class _Call(NamedTuple):
 
     def product(self, a: Any, b: Any, bias: Any, dtype: Any) -> Any:
         # Only a plain product was recorded without keys, and its gradients are most often plain too.
-        if self.keys is None and a.dtype == b.dtype == dtype:
+        if self.keys is None and a.dtype == b.dtype == dtype and not is_dynamo_compiling():
             options = (self.alpha, 0.0, None, self.device, self.precision, None)
             if (result := BRIDGE.multiply_if_plain(a, b, None, bias, options)) is not None:
                 return result

@@ -146,7 +146,7 @@ pub(crate) fn wait_for_stores(pending: u32) {
     emit!("cp.async.bulk.wait_group.read {pending};");
 }
 
-/// Makes the thread's writes to shared memory visible to the TMA.
+/// Orders the thread's accesses to shared memory before the TMA's.
 pub(crate) fn publish_shared_writes() {
     emit!("fence.proxy.async.shared::cta;");
 }

@@ -28,7 +28,7 @@ pub(crate) struct Coded {
     pub is_tiled: bool,
     /// The weights' type comes first.
     pub types: WgmmaTypes,
-    /// Whether either operand has several scales in a row.
+    /// Whether the scales are applied to each stage: a row has several, or too many integers to sum.
     pub has_groups: bool,
 }
 
@@ -51,9 +51,9 @@ impl Coded {
         let activations = tiled.map(|it| it.encoding.codes).or(plain)?;
         let fp8 = |codes| kinds.into_iter().find(|kind| kind.1 == codes).map(|kind| kind.2);
         let layouts = || tiled.into_iter().chain([weights]);
-        let has_groups = layouts().any(|it| it.encoding.group != Encoding::WHOLE_ROW);
-        let are_integers = [activations, weights.encoding.codes] == [INT8; 2]
-            && (has_groups || weights.cols() <= MAX_INTEGER_TERMS);
+        let are_integers = [activations, weights.encoding.codes] == [INT8; 2];
+        let has_groups = layouts().any(|it| it.encoding.group != Encoding::WHOLE_ROW)
+            || are_integers && weights.cols() > MAX_INTEGER_TERMS;
         let types = match (fp8(weights.encoding.codes).zip(fp8(activations)), precision) {
             (_, Precision::Strict) => return None,
             (Some(kinds), Precision::Fast) => WgmmaTypes::Fp8(kinds.into()),
@@ -108,15 +108,19 @@ pub(super) fn fragment(spec: &Spec, rows: &Rows, unit: u32) -> [Word; 4] {
     [low[0], low[1], high[0], high[1]]
 }
 
-fn number(spec: &Spec, sum: Real) -> Real {
-    if spec.types() == WgmmaTypes::Int8 { Real::from_integer(sum.words()[0]) } else { sum }
-}
-
-/// `sum` times the smaller scale, and the larger scale. In that order, the first product leaves the
-/// range of f32 only if the second does.
-fn by_smaller(sum: Real, [a, b]: [Real; 2]) -> (Real, Real) {
+/// Two factors whose product is the sum times both scales. Neither leaves the range of f32 unless that
+/// product does, because the smaller scale meets a sum that is 0 or at least 1.
+fn factors(spec: &Spec, sum: Real, [a, b]: [Real; 2]) -> (Real, Real) {
+    /// Every product of two 8-bit floats is a multiple of 1 over this.
+    const TWO_TO_32: f64 = (1_u64 << 32) as f64;
     let is_first = a.abs().below(b.abs());
-    (sum * a.or_else(is_first, b), b.or_else(is_first, a))
+    let (whole, [a_last, b_last]) = match spec.types() {
+        WgmmaTypes::Int8 => (Real::from_integer(sum.words()[0]), [a, b]),
+        WgmmaTypes::Halves(_) | WgmmaTypes::Fp8(_) => {
+            (sum * TWO_TO_32, [a, b].map(|scale| scale * TWO_TO_32.recip()))
+        }
+    };
+    (whole * a.or_else(is_first, b), b_last.or_else(is_first, a_last))
 }
 
 /// Adds a stage's sums to their totals. The activations' scales are at `scales` in shared memory.
@@ -126,7 +130,7 @@ pub(super) fn promote(spec: &Spec, (rows, scales): (&Rows, Word), sums: &[Real],
     }
     let of_weights = rows.scales_at(Word::ZERO);
     if !spec.stages_activation_scales() {
-        let scales = of_weights.iter().flat_map(|scale| [scale.factor; 2]).cycle();
+        let scales = of_weights.iter().flat_map(|scale| [scale.of_sums(); 2]).cycle();
         return totals
             .iter()
             .zip(sums)
@@ -137,8 +141,8 @@ pub(super) fn promote(spec: &Spec, (rows, scales): (&Rows, Word), sums: &[Real],
         let address = scales + lane_constant(|lane| lane % 4 * 8) + piece * 32_u32;
         let of_rows = unpack(Float::F32, &load(address, 8, Pred::ALWAYS), 2);
         for (index, (&sum, total)) in sums.iter().zip(totals).enumerate() {
-            let scales = [of_weights[index / 2].factor, of_rows[index % 2]];
-            let (partly_scaled, scale) = by_smaller(number(spec, sum), scales);
+            let scales = [of_weights[index / 2].of_sums(), of_rows[index % 2]];
+            let (partly_scaled, scale) = factors(spec, sum, scales);
             total.accumulate(partly_scaled, scale);
         }
     }
@@ -153,8 +157,8 @@ pub(super) fn scaled(spec: &Spec, tile: &Tile, mut sums: Fragment) -> Fragment {
         let row = (sums.row + offset).min(argument!(m) - 1);
         let of_row = is_tiled.then(|| load_real(scales.element(row, 4), Float::F32));
         for (value, of_col) in values.iter_mut().zip(&of_cols) {
-            let with_both = |of_row| by_smaller(number(spec, *value), [of_col.factor, of_row]);
-            let (partly_scaled, scale) = of_row.map_or((*value, of_col.factor), with_both);
+            let with_both = |of_row| factors(spec, *value, [of_col.of_sums(), of_row]);
+            let (partly_scaled, scale) = of_row.map_or((*value, of_col.of_sums()), with_both);
             *value = partly_scaled * scale;
         }
     }

@@ -38,12 +38,12 @@ impl Scaling {
     }
 }
 
-/// The power of two in a scale that an f16 holds, and the mantissa that is left. Both are 0 for 0.
+/// The power of two in a scale that an f16 holds, and the mantissa that is left. Both are 0 for 0, and
+/// the power of Inf or NaN makes every number NaN.
 fn split(scale: Real) -> (Real, Real) {
     const EXPONENT: u32 = 0x7f80_0000;
     const TWO_TO_127: u32 = 0x7f00_0000;
-    // The limit keeps the power finite for Inf and NaN.
-    let power = (scale.words()[0] & EXPONENT).min(65536_f32.to_bits());
+    let power = scale.words()[0] & EXPONENT;
     (Real::Single(power), scale * Real::Single(Word::from(TWO_TO_127) - power))
 }
 
@@ -146,7 +146,7 @@ pub(super) fn with_mma(
 ) {
     let scales_sums = spec.scaling().is_of_sums();
     let of_sums = |it: &Scale| {
-        if spec.scaling() == Scaling::Mantissas { split(it.factor).1 } else { it.factor }
+        if spec.scaling() == Scaling::Mantissas { split(it.factor).1 } else { it.of_sums() }
     };
     for halves in step.spans() {
         for (tile, sums) in weights.iter().zip(sums) {

@@ -135,6 +135,11 @@ pub(super) struct Scale {
 }
 
 impl Scale {
+    /// The factor for a sum of numbers. Inf becomes NaN, as any zero or mixed signs in the sum make it.
+    pub fn of_sums(&self) -> Real {
+        self.factor.mul_add(0.0, self.factor)
+    }
+
     /// This rounds as the reference decoder does.
     pub fn value(&self, number: Real) -> Real {
         self.offset.map_or_else(|| number * self.factor, |it| number.mul_add(self.factor, it))

@@ -10,7 +10,7 @@ use gemmux_quantised::{Encoding, TILE_ROWS, UNIT};
 use super::Coded;
 use super::coded::INT8_SIGNS;
 use super::codes::Decoder;
-use super::rows::{Memory, Rows, tile_address};
+use super::rows::{Memory, Rows, Scale, tile_address};
 use crate::backend::cuda::kernels::{Slot, Tile, argument};
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
@@ -80,7 +80,7 @@ pub(crate) fn generate(&Spec { coded, encoding }: &Spec, block: Word) {
     let Some(rows) = tiled else { return };
     let (position, span) = (first_word * 4, SCALE_UNITS * UNIT as u32);
     when((position % span).equals(0), || {
-        let scales = Vec::from_iter(rows.scales_at(position).iter().map(|scale| scale.factor));
+        let scales = Vec::from_iter(rows.scales_at(position).iter().map(Scale::of_sums));
         let target = Slot::RecordsOfA.at(Slot::RecordsOfA.origin(&place), position / span, top);
         store(target, 4 * THREAD_ROWS, &pack(Float::F32, &scales), Pred::ALWAYS);
     });

@@ -185,6 +185,11 @@ impl Kernel<'_> {
                 let weights = Vec::from_iter(self.tiles().into_iter().map(of_tile));
                 if spec.promotes() {
                     self.multiply_and_promote(state.stage, &weights, &sums);
+                    if spec.has_grouped_scales() {
+                        // No `wgmma` has waited for the loads of the scales, so a fence must.
+                        publish_shared_writes();
+                        sync_warp();
+                    }
                     pipeline.release(state.stage, Pred::ALWAYS);
                 } else {
                     let release = || pipeline.release(previous, unit.above(start));

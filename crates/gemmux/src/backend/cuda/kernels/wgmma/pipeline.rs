@@ -48,6 +48,7 @@ impl Pipeline {
         when(thread().below(self.stages), || {
             self.full(thread()).initialize(1);
             self.empty(thread()).initialize(self.readers);
+            publish_shared_writes();
         });
     }
 
