@@ -93,62 +93,62 @@ cost_constants! {
         direct_l2_bytes_per_cycle: 43.0,
 
         /// The kernels for quantised weights have constants of their own.
-        quantised_start: 2600.0,
-        quantised_overlap: 3.37,
+        quantised_start: 2960.0,
+        quantised_overlap: 3.58,
         /// The extra blocks on the fullest multiprocessor, where all of them have a free slot.
-        quantised_crowding: 0.141,
+        quantised_crowding: 0.135,
         /// How much of a last wave's idle time is lost, where blocks start as soon as others end.
-        quantised_last_wave: 0.498,
+        quantised_last_wave: 0.888,
         /// What split-K costs beyond its reduction.
-        quantised_split_k: 1490.0,
+        quantised_split_k: 1700.0,
         /// The time between two waves of lone blocks, in which a multiprocessor loads nothing.
-        quantised_wave_gap: 343.0,
+        quantised_wave_gap: 219.0,
         /// The instructions for each weight: to extract a plane of its code, to decode lossless bf16, and
         /// for each step of the ways to scale it.
-        quantised_plane: 0.448,
-        quantised_lossless: 4.93,
-        quantised_to_pairs: 0.811,
-        quantised_pair_product: 0.421,
-        quantised_to_f32: 1.51,
-        quantised_rounding: 0.778,
+        quantised_plane: 0.416,
+        quantised_lossless: 4.69,
+        quantised_to_pairs: 0.81,
+        quantised_pair_product: 0.433,
+        quantised_to_f32: 1.64,
+        quantised_rounding: 0.535,
         /// The instructions that load and decode the scales of a lane's two rows in one group.
-        quantised_group: 6.04,
+        quantised_group: 6.45,
 
         /// The instructions of the kernels whose warps share out k: to multiply and to load one unit, for
         /// each FMA, and for each step.
-        quantised_mma: 7.56,
-        quantised_load: 6.06,
-        quantised_fma: 0.787,
-        quantised_step: 26.3,
+        quantised_mma: 7.16,
+        quantised_load: 7.08,
+        quantised_fma: 0.756,
+        quantised_step: 9.32,
         /// The time of an instruction among many warps, and in one warp alone.
-        quantised_instruction: 0.476,
-        quantised_instruction_latency: 3.54,
-        quantised_cache_line: 0.345,
-        quantised_l2_bytes_per_cycle: 43.7,
+        quantised_instruction: 0.502,
+        quantised_instruction_latency: 3.99,
+        quantised_cache_line: 0.288,
+        quantised_l2_bytes_per_cycle: 43.3,
         /// The cost of adding one warp's sums for 8 rows and one tile.
-        quantised_piece: 2.97,
+        quantised_piece: 2.71,
         /// The time that a step waits for its loads, with prefetching and without.
-        quantised_l2_latency: 292.0,
-        quantised_prefetch_per_byte: 0.00947,
-        quantised_memory_latency: 725.0,
+        quantised_l2_latency: 135.0,
+        quantised_prefetch_per_byte: 0.0112,
+        quantised_memory_latency: 442.0,
 
-        quantised_wgmma_start: 2030.0,
-        quantised_cluster_start: 4490.0,
-        quantised_wgmma_overlap: 2.38,
-        quantised_wgmma_elements_per_cycle: 32.8,
-        quantised_wgmma_l2_bytes_per_cycle: 58.5,
-        quantised_wgmma_instruction: 0.683,
-        quantised_wgmma_instruction_latency: 4.06,
+        quantised_wgmma_start: 1790.0,
+        quantised_cluster_start: 4300.0,
+        quantised_wgmma_overlap: 2.69,
+        quantised_wgmma_elements_per_cycle: 31.8,
+        quantised_wgmma_l2_bytes_per_cycle: 53.4,
+        quantised_wgmma_instruction: 0.747,
+        quantised_wgmma_instruction_latency: 4.67,
         /// The time to refill the whole pipeline.
-        quantised_wgmma_latency: 94.0,
+        quantised_wgmma_latency: 84.0,
         /// The instructions for each stage, and to promote a tile's sums for each row of activations.
-        quantised_wgmma_stage: 32.6,
-        quantised_promotion: 0.183,
+        quantised_wgmma_stage: 22.4,
+        quantised_promotion: 0.184,
         /// The cost of storing a tile, and of adding up each of its elements in a cluster.
-        quantised_wgmma_store_per_byte: 0.0493,
-        quantised_cluster_element: 0.309,
-        quantised_untile_start: 5240.0,
+        quantised_wgmma_store_per_byte: 0.0537,
+        quantised_cluster_element: 0.337,
+        quantised_untile_start: 6300.0,
         /// The traffic of copying quantised activations out of their tiles, over the size of the copy.
-        quantised_untile_traffic: 2.02,
+        quantised_untile_traffic: 2.14,
     }
 }
