@@ -26,7 +26,7 @@ fn programs(device: &Description) -> HashSet<Program> {
     );
     programs
         .extend([Method::Reduce, Method::Epilogue, Method::Dequantise].into_iter().flat_map(typed));
-    for &source in DType::ALL {
+    for source in DType::real_floats() {
         let decodes = |program: &Program| source.decodes_to().contains(&program.input);
         programs.extend(typed(Method::Convert(source)).filter(decodes));
     }

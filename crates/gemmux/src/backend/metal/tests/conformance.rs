@@ -95,6 +95,9 @@ fn the_sources_pass_the_lint_which_refuses_what_metal_would() {
         lint(&source_of(method, input)).unwrap_or_else(|cause| panic!("{method}: {cause}"));
     }
     lint(&source_of(Method::Dequantise, Float::F16)).unwrap();
+    for types in [[DType::C64; 2], [DType::Bf16, DType::C64], [DType::F16, DType::C64]] {
+        lint(&source_of(Method::Combine(types), Float::F32)).unwrap();
+    }
     // Every program's use of `long` goes through the dialect.
     let narrow = narrow_device.source(&hardware.fit(tile, Float::F16).unwrap());
     lint(
