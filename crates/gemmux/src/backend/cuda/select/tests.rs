@@ -221,3 +221,14 @@ fn each_candidate_states_its_order_of_summation() {
     assert!(long.part_len.is_some_and(|len| len < 1 << 14) && long.part_lanes > 1, "{long}");
     assert!(order(F32, [1, 1, 8192, 4096]).lanes >= 8);
 }
+
+#[test]
+fn a_matrix_times_its_transpose_takes_about_half_the_time() {
+    for (side, layout) in [(4096, "nt"), (4096, "tn"), (5000, "nt"), (8192, "nt")] {
+        let whole = problem(F32, [1, side, side, side], layout);
+        let triangle = whole.triangle_if_aliased(1.0.into()).map(|it| it.before_mirror());
+        let half = Problem { triangle, ..whole.clone() };
+        let [whole, half] = [whole, half].map(|it| choices_on(&Gpu::H100, &it).remove(0));
+        assert!(half.seconds < 0.6 * whole.seconds, "{} at {side} {layout}", half.name);
+    }
+}
