@@ -69,7 +69,7 @@ pub fn on_hopper(workload: &Workload, is_aligned: bool) -> Result<(), Reason> {
 /// operands. Only the tensor cores' lead in `f32` repays those, and only with long sides.
 fn with_extra_passes(workload: &Workload) -> Result<(), Reason> {
     require(multiply_adds(workload) >= 1 << 32, Reason::TooSmall)?;
-    let least = if workload.triangle.is_some() { 512 } else { 128 };
+    let least = if workload.triangle.is_some() { 512 } else { 256 };
     require(workload.sizes.iter().all(|&side| side >= least), Reason::NoFaster)?;
     match (workload.dtype.part(), workload.precision) {
         (DType::F32, Precision::Accurate) => Ok(()),

@@ -176,15 +176,18 @@ impl Step {
 
     /// The four activations that meet the lane's weights in each half, from the start of their row.
     pub fn load_activations(&self, row: Long, dtype: Float) -> Vec<Vec<Word>> {
-        // These are the lane's place in each run, the neighbours that it takes, and where a run starts.
-        let (own, run, starts): (fn(Word) -> Word, _, fn(u32) -> u32) = match self.order {
-            Order::Octets => {
-                (|member| member / 2 * 32 + member % 2 * 8, 8, |nth| nth / 2 * 64 + nth % 2 * 16)
-            }
-            _ if self.encoding.codes == Codes::Bf16In12 => (|member| member * 8, 8, |nth| nth * 32),
-            Order::Quads | Order::Fragments => (|member| member * 4, 4, |nth| nth * 16),
+        let is_octets = self.order == Order::Octets;
+        // A lane takes this many neighbours from each run.
+        let run = if is_octets || self.encoding.codes == Codes::Bf16In12 { 8 } else { 4 };
+        let own = lane_constant(|lane| match is_octets {
+            true => lane % 4 / 2 * UNIT as u32 + lane % 2 * run,
+            false => lane % 4 * run,
+        });
+        let starts = |nth: u32| match is_octets {
+            true => nth / 2 * 2 * UNIT as u32 + nth % 2 * HALF,
+            false => nth * 4 * run,
         };
-        let (size, own) = (dtype.size() as u32, lane_constant(|lane| own(lane % 4)));
+        let size = dtype.size() as u32;
         let first = row.element(self.first_unit * UNIT as u32 + own, size);
         let runs = (0..self.units * UNIT as u32 / 4 / run).map(starts);
         let words = runs.flat_map(|offset| load_words(first.element(offset, size), run * size));
