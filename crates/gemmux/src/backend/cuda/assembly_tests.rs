@@ -110,7 +110,7 @@ fn quantised_kernels(gpu: &Gpu) -> Vec<(String, Source)> {
         let k = if turn % 3 == 2 { 510 } else { 512 };
         let problems = Vec::from_iter(inputs.flat_map(|input| {
             [4, 8, 16, 20, 64, 200]
-                .map(|m| variant(input, Precision::Accurate, [1, m, 1024, k], turn))
+                .map(|m| variant(input, Precision::Accurate, [1, m, 256, k], turn))
         }));
         // An encoding that the family refuses gives way to the next.
         let mut choices = examples.iter().cycle().skip(turn).take(3).flat_map(|&example| {
