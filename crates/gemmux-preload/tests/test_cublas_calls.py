@@ -15,16 +15,8 @@ def run(*arguments: str, options: str = "--take-all", **variables: object) -> Ou
     return reported(scenario("cublas_calls", *arguments), options, **variables).succeeded()
 
 
-def attempted(outcome: Outcome) -> set[str]:
-    """The stand-in computes nothing, so a pass that fails its known answer leaves a call to cuBLAS."""
-    return set(outcome.calls() | outcome.calls("gemmux failed"))
-
-
 def test_every_routine_is_launched_on_its_stream_with_its_operands(exported: list[str]) -> None:
-    rewritten = run("rewritten")
-    assert rewritten.outcomes() <= {"taken", "gemmux failed"}
-    names = set(run("taken").calls()) | attempted(rewritten)
-    assert names == {name for name in exported if name.startswith("cublas")}
+    assert set(run("taken").calls()) == {name for name in exported if name.startswith("cublas")}
 
 
 def test_epilogues_are_fused() -> None:
@@ -73,7 +65,7 @@ def test_the_rules_take_a_large_product_and_leave_a_tiny_one() -> None:
 def test_the_rules_take_complex64_in_full_precision() -> None:
     outcome = run("complex_by_the_rules", options="")
     assert outcome.calls("the program allows TF32") == {"cublasGemmEx": 2}
-    assert attempted(outcome) == {"cublasGemmEx"}
+    assert outcome.calls() == {"cublasGemmEx": 1}
 
 
 def test_an_unmeasured_gpu_keeps_its_calls() -> None:

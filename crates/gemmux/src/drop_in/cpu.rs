@@ -1,6 +1,7 @@
 //! Where gemmux beats a program's CPU library, and sharing that library's threads.
 //!
 //! The limits come from `crates/gemmux-bench/programs/shapes.py numpy --take-all`, and `torch`.
+//! Those for complex numbers and triangles come from `gemmux-bench cpu --random 60 --peers openblas`.
 
 use std::ffi::c_void;
 
@@ -59,7 +60,7 @@ impl CpuLibrary {
     /// Whether gemmux's CPU kernels beat it.
     #[inline]
     pub fn is_slower_on(&self, workload: &Workload) -> Result<(), Reason> {
-        let Workload { dtype, batch, sizes: [m, n, k], .. } = *workload;
+        let Workload { dtype, batch, sizes: [m, n, k], triangle, .. } = *workload;
         let work = multiply_adds(workload);
         // A BLAS has no such types, so the program's own loops would run.
         if dtype.is_integer() || matches!(dtype, DType::F16 | DType::Bf16) {
@@ -73,6 +74,8 @@ impl CpuLibrary {
             Class::Tuned => {
                 // With a vector, both wait for memory.
                 require(m.min(n).min(k) >= 2, Reason::NoFaster)?;
+                // A triangle of a few elements doesn't repay its masks.
+                require(triangle.is_none() || m > 4, Reason::NoFaster)?;
                 let is_skinny = m.min(n) <= 32 || k <= 16;
                 require(is_skinny || work <= batch << 24, Reason::NoFaster)
             }
