@@ -2,10 +2,12 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from tensors import integers, on_each_device
 from torch.autograd import gradcheck, gradgradcheck
+from torch.utils.flop_counter import FlopCounterMode
 
 import gemmux
 import gemmux.torch
@@ -111,3 +113,16 @@ def test_enable_gives_pytorchs_results_and_errors(dtype: torch.dtype) -> None:
         gemmux.torch.disable()
     if not dtype.is_complex:
         assert (gemmux.torch.report().taken > 0) == (dtype != torch.bool)
+
+
+def test_a_complex_scalar_of_numpy_is_whole_when_gradients_are_recorded() -> None:
+    z = torch.ones(2, 2, dtype=torch.cfloat, requires_grad=True)
+    assert (gemmux.matmul(z, z, alpha=np.complex64(1 + 2j)) == 2 + 4j).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bool])
+def test_beta_scales_integers_alike_when_the_product_is_observed(dtype: torch.dtype) -> None:
+    a = torch.full((2, 2), 100).to(dtype)
+    expected = gemmux.matmul(a, a, a.clone(), beta=1.0)
+    with FlopCounterMode(display=False):
+        assert torch.equal(gemmux.matmul(a, a, a.clone(), beta=1.0), expected)

@@ -28,6 +28,9 @@ impl Quantised {
     /// # Ok::<(), gemmux::Error>(())
     /// ```
     pub fn quantise(weights: AnyView<'_>, format: WeightFormat) -> Result<Self> {
+        if weights.dtype().is_complex() {
+            bail!(InvalidArgument, "{format} holds real numbers, not {}", weights.dtype());
+        }
         // A device is asked for its elements once, and not for each row.
         let copy = weights.device().map(|_| weights.to_host()).transpose()?;
         let weights = copy.as_ref().map_or(weights, AnyTensor::view);

@@ -137,3 +137,10 @@ fn a_plan_takes_packed_weights_whether_or_not_their_values_compress() {
         }
     }
 }
+
+#[test]
+fn complex_weights_are_refused_and_not_cut_to_their_real_parts() {
+    let weights = AnyTensor::zeros(DType::C64, [2, 32]).unwrap();
+    let refusal = Quantised::quantise(weights.view(), WeightFormat::Int8).unwrap_err();
+    assert_eq!(refusal.to_string(), "int8 holds real numbers, not c64");
+}

@@ -3,10 +3,11 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._convert import convert_and_multiply
-from .._libraries import Options
+from .._libraries import Options, is_integer
 from .._native import result_shape
 from .._triangle import check_triangle
 from .autograd import activate, differentiate
@@ -18,12 +19,17 @@ from .shapes import batch_rule, symbolic_shape
 
 def multiply_observed(a: Any, b: Any, out: Any, bias: Any, options: Options) -> Any:
     alpha, beta, activation, device, precision, triangle = options
+    # NumPy's complex64 is no `complex`, and the operator would take only its real part.
+    alpha, beta = (complex(x) if isinstance(x, np.complexfloating) else x for x in (alpha, beta))
     if out is None and beta:
         raise ValueError("beta scales what out holds: pass an out")
     if triangle is not None:
         check_triangle(triangle, a, b, bias, activation)
     if beta:
-        held = beta * out.to(accumulator(out.dtype))
+        if is_integer(out.dtype) and isinstance(beta, (int, float)) and beta % 1 == 0:
+            held = (int(beta) * out).to(out.dtype)
+        else:
+            held = beta * out.to(accumulator(out.dtype))
         bias = held if bias is None else held + bias
         own = common_type(a.dtype, b.dtype)
         if common_type(own, out.dtype) not in (own, accumulator(own)):
