@@ -76,7 +76,7 @@ fn measured_times_become_constants_and_a_wrong_file_is_refused() {
     printed(folder.path(), &format!("fit measure cpu --shape {shapes} --sweep 2 --csv times.csv"));
     let times = std::fs::read_to_string(folder.path().join("times.csv")).unwrap();
     assert!(times.starts_with("# device: cpu\n# hardware: ") && times.contains("# method: median"));
-    assert!(times.contains("\n3x9x20x7:tn,f32,accurate,"), "{times}");
+    assert!(times.contains("\n3x9x20x7:tn,f32,,accurate,"), "{times}");
 
     let text = printed(folder.path(), "fit solve times.csv");
     assert!(text.starts_with("8 times; 0 more") && text.contains("new/old"), "{text}");
@@ -88,7 +88,7 @@ fn measured_times_become_constants_and_a_wrong_file_is_refused() {
         (times.replace("# hardware: ", "# hardware: another "), "the times are of another"),
         (times.replace("# device", "# nothing"), "no `# device:` line"),
         (times.replace("accurate,", "accurate,old_"), "no time of a kernel that this build has"),
-        (times.clone() + "4x4x4:nn,f32,accurate,any,-1\n", "must be positive, not -1"),
+        (times.clone() + "4x4x4:nn,f32,,accurate,any,-1\n", "must be positive, not -1"),
     ] {
         std::fs::write(folder.path().join("wrong.csv"), text).unwrap();
         let refusal = refusal(folder.path(), "fit solve wrong.csv");
