@@ -24,7 +24,7 @@ pub struct Options {
     /// Write the times here
     #[arg(long, value_name = "FILE")]
     csv: PathBuf,
-    /// The products, as ACTIVATIONS:WEIGHTS[:PRECISION]. Activations may be quantised too
+    /// The products, as ACTIVATIONS:WEIGHTS with an optional :PRECISION. Both may be quantised
     #[arg(long, value_delimiter = ',', default_value = "bf16:gptq4,bf16:q4_k,int8:int8")]
     types: Vec<String>,
     /// Time only the kernels whose names contain this
