@@ -9,6 +9,9 @@ use crate::format::Float;
 
 pub(crate) const WARPGROUP: u32 = 128;
 
+const LOAD_BOX: &str =
+    "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes";
+
 /// The block's index in its cluster.
 pub(crate) fn cluster_rank() -> Word {
     special("cluster_ctarank")
@@ -125,16 +128,26 @@ impl TensorMap {
     /// Starts to copy the box at `corner`, with zeros beyond the array, and counts its bytes at
     /// `done`. With a mask of `blocks`, the copy is multicast to each of them.
     pub fn load(self, target: Word, corner: [Word; 4], done: Barrier, blocks: Option<Word>) {
-        let copy = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes";
         let corner = list(&corner.map(Word::variable));
         let operands = format!("[{target}], [{}, {corner}], [{}]", self.0, done.0);
         match blocks {
-            None => emit!("{copy} {operands};"),
+            None => emit!("{LOAD_BOX} {operands};"),
             Some(mask) => {
                 emit!("{{ .reg .b16 mask; cvt.u16.u32 mask, {mask};");
-                emit!("{copy}.multicast::cluster {operands}, mask; }}");
+                emit!("{LOAD_BOX}.multicast::cluster {operands}, mask; }}");
             }
         }
+    }
+
+    /// As [`load`](Self::load), for a box that no other block reads, which L2 should evict first.
+    pub fn load_once(self, target: Word, corner: [Word; 4], done: Barrier) {
+        let corner = list(&corner.map(Word::variable));
+        emit!("{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;");
+        emit!(
+            "{LOAD_BOX}.L2::cache_hint [{target}], [{}, {corner}], [{}], policy; }}",
+            self.0,
+            done.0
+        );
     }
 
     /// Starts to store the part of the box at `corner` that is inside the array.

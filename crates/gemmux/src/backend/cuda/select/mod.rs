@@ -23,7 +23,10 @@ use crate::backend::SumOrder;
 use crate::backend::gpu::GridBatch;
 use crate::backend::ranking::{Catalogue, CostConstants, rank};
 use crate::format::Float;
-use crate::problem::{Grouped, Groups, Precision, Problem, Role};
+use crate::problem::{Grouped, GroupedAxis, Groups, Precision, Problem, Role};
+
+/// Groups of this mean length leave about a tenth of their clusters' blocks without rows.
+const MIN_ROWS_FOR_CLUSTERS: usize = 1024;
 
 /// The longest m, n or k. Kernels count in 32 bits, though their offsets have 64.
 pub(super) const MAX_AXIS_LEN: usize = Raster::MAX_ITEMS;
@@ -171,18 +174,23 @@ impl Catalogue for CudaCatalogue {
     }
 
     /// With groups or a gate, `wgmma` was measured to beat `mma` on the operands that suit both. For a
-    /// gate of a few rows its narrowest tile was best, because the blocks then end together.
+    /// gate of a few rows its narrowest tile was best, because the blocks then end together. Long groups
+    /// need clusters, which save the power that limits the clock, and short ones leave them half empty.
     fn tier(&self, family: Family, _: &Program, problem: &Problem) -> u8 {
         let has_wgmma =
             self.gpu.target() == Target::Sm90a && matches!(problem.input, Float::F16 | Float::Bf16);
         let (Some((groups, _)), true) = (self.grouped, has_wgmma) else { return 0 };
         let streams_rows =
             groups.is_none() && problem.m() <= 32 && !problem.b.has_contiguous_rows();
-        u8::from(match family {
-            Family::Pipelined(unit, _) => unit == Unit::Mma,
-            Family::Wgmma(_, shape) => streams_rows && shape.cols > 32,
-            Family::Direct(_) | Family::Quantised(_) => false,
-        })
+        let rows = groups.filter(|it| it.axis == GroupedAxis::Rows);
+        let wants_cluster = rows.map(|it| problem.m() / it.count >= MIN_ROWS_FOR_CLUSTERS);
+        match family {
+            Family::Pipelined(Unit::Mma, _) => 2,
+            Family::Wgmma(_, shape) if streams_rows => 2 * u8::from(shape.cols > 32),
+            Family::Wgmma(_, shape) => (wants_cluster == Some(shape.cluster_size() == 1)).into(),
+            Family::Pipelined(..) => (wants_cluster == Some(true)).into(),
+            Family::Direct(_) | Family::Quantised(_) => 0,
+        }
     }
 
     fn workspace_bytes(&self, program: &Program, _: &Problem) -> usize {

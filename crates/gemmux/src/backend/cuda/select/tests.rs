@@ -254,3 +254,12 @@ fn aligned_groups_take_one_launch_and_no_workspace() {
         }
     }
 }
+
+#[test]
+fn only_long_groups_take_clusters() {
+    for (m, count) in [(32768, 8), (32768, 64), (1024, 8), (8, 8)] {
+        let product = grouped(&problem(Bf16, [1, m, 4096, 4096], "nt"), count, GROUPINGS[0]);
+        let best = grouped_choices(&Gpu::H100, &product)[0].program.family().to_string();
+        assert_eq!(best.contains("cluster"), m / count > 1000, "{best}");
+    }
+}

@@ -78,7 +78,7 @@ impl<'a> Consumer<'a> {
             let first_row = corner.row - self.warp % WARPS_PER_WARPGROUP * Spec::CHUNK_ROWS;
             let rows = (corner.tile.end_row() - first_row).max(0);
             let blocks = uniform(((rows + (BLOCK_ROWS - 1)) / BLOCK_ROWS).min(all));
-            let fewest = u32::from(shape.consumers_per_tile() == 1);
+            let fewest = u32::from(shape.consumers_per_tile() * shape.cluster[0] == 1);
             for count in fewest..=all {
                 when(blocks.equals(count), || {
                     self.run_tile(item, epilogue, corner, &sums[..count as usize])

@@ -91,7 +91,8 @@ pub(crate) fn generate(spec: &Spec, consume: impl FnOnce(&Consumer<'_>)) {
     wait_for_earlier_kernels();
     let_next_kernel_start();
 
-    let items = Items::new(&spec.epilogue, shape.tile()[0], spec.block().threads);
+    let items =
+        Items::new(&spec.epilogue, shape.tile()[0] * shape.cluster[0], spec.block().threads);
     let (scheduler, registers) = (TileScheduler { items, ..scheduler }, spec.registers());
     let consume = || {
         registers.inspect(|&(_, consumer)| claim_registers(consumer));

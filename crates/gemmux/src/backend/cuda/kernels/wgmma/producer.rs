@@ -59,6 +59,9 @@ pub(crate) fn run(
             Some(rows) => rows.loaded_bytes() + spec.plane_bytes(1),
             None => spec.stage_bytes().into(),
         };
+        // The weights of a group with one row of tiles should not push A out of the L2 cache.
+        let span = tile.span.filter(|_| spec.epilogue.grouping.has_grouped_rows());
+        let is_only_reader = span.map(|it| !(it.end - it.start).above(spec.shape.tile()[0]));
         let load_stage = |k: Word| {
             pipeline.wait_until_empty(state);
             let full = pipeline.full(state.stage);
@@ -66,7 +69,12 @@ pub(crate) fn run(
             producer.at(Level::Stage, || {
                 full.arrive_expecting(bytes);
                 for TmaLoad { side, map, corner, offset } in origin.loads(spec, scheduler, k) {
-                    map.load(stage + offset, corner, full, multicast_mask(spec, scheduler, side));
+                    let (target, mask) = (stage + offset, multicast_mask(spec, scheduler, side));
+                    let load = || map.load(target, corner, full, mask);
+                    match is_only_reader.filter(|_| mask.is_none()) {
+                        Some(it) => either(it, || map.load_once(target, corner, full), load),
+                        None => load(),
+                    }
                 }
                 rows.iter().for_each(|rows| rows.load(stage, k, full));
             });

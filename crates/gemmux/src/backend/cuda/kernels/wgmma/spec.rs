@@ -159,10 +159,10 @@ impl Spec {
         let (grouping, shape) = (self.epilogue.grouping, &self.shape);
         let granule = if self.majors[1] == Major::K { 16 } else { self.method.tile_k() };
         // A ping-pong consumer skips the other's stages, whose number would differ from its own. A
-        // cluster would need both its tiles in one group, and was measured to gain nothing by that.
+        // cluster's tiles are in one group, and each block loads its own rows.
         let suits_groups = match grouping.axis {
             Some(GroupedAxis::Terms) => !shape.is_pingpong,
-            Some(GroupedAxis::Rows) => shape.cluster_size() == 1,
+            Some(GroupedAxis::Rows) => shape.sharers(0) == 1,
             None => true,
         };
         suits_groups && (!grouping.is_gated || self.cols_of_c().is_multiple_of(granule))
