@@ -48,6 +48,10 @@ enum Command {
     Cuda(Comparison),
     /// Against CLBlast
     Opencl(Comparison),
+    /// Against CLBlast on the same GPU
+    Vulkan(Comparison),
+    /// A model's layers on Vulkan, against our other back ends and ggml's for Vulkan
+    Layers(quantised::layers::Options),
     /// From and to host memory: against cuBLAS with its copies, cublasXt, and each device by name
     Host(Comparison),
     /// Quantised weights on the CPU, against ggml
@@ -97,6 +101,8 @@ fn run(command: Command) -> Result<bool> {
         Command::Cpu(comparison) => return compare(Platform::Cpu, comparison),
         Command::Cuda(comparison) => return compare(Platform::Cuda, comparison),
         Command::Opencl(comparison) => return compare(Platform::Opencl, comparison),
+        Command::Vulkan(comparison) => return compare(Platform::Vulkan, comparison),
+        Command::Layers(options) => return quantised::layers::run(&options),
         Command::Host(comparison) => return compare(Platform::Host, comparison),
         Command::Quantised(options) => return quantised::against_ggml::run(&options),
         Command::Lossless(shapes) => return quantised::lossless::run(&shapes),

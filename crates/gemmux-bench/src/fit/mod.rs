@@ -83,7 +83,9 @@ fn measure(platform: Platform, path: &Path, mut settings: Settings) -> Result<bo
         Platform::Cuda => {
             "CUDA events around a replayed graph, over copies that exceed the L2 cache"
         }
-        Platform::Opencl | Platform::Metal => "the host's clock, until the queue is empty",
+        Platform::Opencl | Platform::Vulkan | Platform::Metal => {
+            "the host's clock, until the queue is empty"
+        }
         Platform::Cpu | Platform::Host => "the host's clock, with warm caches and all threads",
     };
     let [statistic, data] = [spelling(&settings.statistic), spelling(&settings.data)];

@@ -15,6 +15,7 @@ pub enum Platform {
     Cpu,
     Cuda,
     Opencl,
+    Vulkan,
     Metal,
     #[value(skip)]
     Host,

@@ -1,9 +1,9 @@
-//! ggml's CPU back end, which llama.cpp multiplies with.
+//! ggml's back ends for the CPU and Vulkan, which llama.cpp multiplies with.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gemmux::WeightFormat;
 
 use super::library::Library;
@@ -11,6 +11,7 @@ use super::library::Library;
 type Handle = *mut c_void;
 
 const F32: c_int = 0;
+const F16: c_int = 1;
 
 /// A context has room for this many tensors' descriptions and a graph.
 const CONTEXT_BYTES: usize = 16 << 20;
@@ -64,6 +65,7 @@ functions! {
     backend_tensor_set: fn(Handle, *const u8, usize, usize);
     backend_tensor_get: fn(Handle, *mut u8, usize, usize);
     backend_graph_compute: fn(Handle, Handle) -> c_int;
+    backend_graph_compute_async: fn(Handle, Handle) -> c_int;
 }
 
 extern "C" fn ignore(_: c_int, _: *const c_char, _: Handle) {}
@@ -108,10 +110,10 @@ impl Ggml {
     pub fn graphs(
         &self,
         (format, blocks): (WeightFormat, &[u8]),
-        (x, [m, n, k]): (&[f32], [usize; 3]),
+        (x, sizes): (&[f32], [usize; 3]),
         (copies, threads): (usize, usize),
     ) -> Result<Vec<Graph<'_>>> {
-        let (id, mut graphs) = (type_id(format, k)?, Vec::new());
+        let (id, mut graphs) = (type_id(format, sizes[2])?, Vec::new());
         // SAFETY: every handle comes from ggml and outlives its uses, and the sizes are the tensors'.
         unsafe {
             (self.log_set)(ignore, ptr::null_mut());
@@ -127,39 +129,82 @@ impl Ggml {
             }
             (self.backend_free)(probe);
             for buffer_type in buffer_types {
-                let params = || InitParams {
-                    mem_size: CONTEXT_BYTES,
-                    mem_buffer: ptr::null_mut(),
-                    no_alloc: true,
-                };
-                let (backend, contexts) =
-                    ((self.backend_cpu_init)(), [(self.init)(params()), (self.init)(params())]);
+                let backend = (self.backend_cpu_init)();
                 (self.backend_cpu_set_n_threads)(backend, threads as c_int);
-                let weights = Vec::from_iter(
-                    (0..copies).map(|_| (self.new_tensor_2d)(contexts[0], id, k as i64, n as i64)),
-                );
-                let input = (self.new_tensor_2d)(contexts[1], F32, k as i64, m as i64);
-                let results = Vec::from_iter(
-                    weights.iter().map(|&it| (self.mul_mat)(contexts[1], it, input)),
-                );
-                let buffers =
-                    [(contexts[0], buffer_type), (contexts[1], plain)].map(|(context, kind)| {
-                        (self.backend_alloc_ctx_tensors_from_buft)(context, kind)
-                    });
-                let (graph, result) = ((self.new_graph)(contexts[1]), (results[0], m * n));
-                let graph = Graph { ggml: self, backend, contexts, buffers, graph, result };
-                ensure!(!buffers.contains(&ptr::null_mut()), "ggml is out of memory");
-                if (self.backend_supports_op)(backend, results[0]) {
-                    (self.backend_tensor_set)(input, x.as_ptr().cast(), 0, size_of_val(x));
-                    for (&weights, &result) in weights.iter().zip(&results) {
-                        (self.backend_tensor_set)(weights, blocks.as_ptr(), 0, blocks.len());
-                        (self.build_forward_expand)(graph.graph, result);
-                    }
-                    graphs.push(graph);
-                }
+                graphs.extend(self.graph(
+                    (backend, [buffer_type, plain]),
+                    (id, blocks),
+                    (x, sizes),
+                    copies,
+                )?);
             }
         }
         Ok(graphs)
+    }
+
+    /// The graph on the first Vulkan GPU. Without a format, the weights are f16.
+    pub fn vulkan_graph(
+        &self,
+        (format, bytes): (Option<WeightFormat>, &[u8]),
+        (x, sizes): (&[f32], [usize; 3]),
+        copies: usize,
+    ) -> Result<Graph<'_>> {
+        type OfDevice = unsafe extern "C" fn(usize) -> Handle;
+        let id = format.map_or(Ok(F16), |format| type_id(format, sizes[2]))?;
+        let library = Library::open(&["libggml-vulkan.so"])?;
+        // SAFETY: the types are those of ggml's headers, and the handles are its own.
+        unsafe {
+            let start: OfDevice = library.function("ggml_backend_vk_init")?;
+            let buffer_type: OfDevice = library.function("ggml_backend_vk_buffer_type")?;
+            let count: unsafe extern "C" fn() -> c_int =
+                library.function("ggml_backend_vk_get_device_count")?;
+            (self.log_set)(ignore, ptr::null_mut());
+            ensure!(count() > 0, "ggml has no Vulkan GPU");
+            let graph =
+                self.graph((start(0), [buffer_type(0); 2]), (id, bytes), (x, sizes), copies)?;
+            graph.context("ggml has no kernel for this product")
+        }
+    }
+
+    /// It is `None` if the back end can't multiply weights in that type of buffer.
+    ///
+    /// # Safety
+    /// The graph takes over the back end. The two types of buffer, for the weights and for the rest, must
+    /// be the back end's, and `weights` must be n rows of k values of that type.
+    unsafe fn graph(
+        &self,
+        (backend, buffer_types): (Handle, [Handle; 2]),
+        (id, bytes): (c_int, &[u8]),
+        (x, [m, n, k]): (&[f32], [usize; 3]),
+        copies: usize,
+    ) -> Result<Option<Graph<'_>>> {
+        let params =
+            || InitParams { mem_size: CONTEXT_BYTES, mem_buffer: ptr::null_mut(), no_alloc: true };
+        // SAFETY: every handle comes from ggml and outlives its uses, and the sizes are the tensors'.
+        unsafe {
+            let contexts = [(self.init)(params()), (self.init)(params())];
+            let weights = Vec::from_iter(
+                (0..copies).map(|_| (self.new_tensor_2d)(contexts[0], id, k as i64, n as i64)),
+            );
+            let input = (self.new_tensor_2d)(contexts[1], F32, k as i64, m as i64);
+            let results =
+                Vec::from_iter(weights.iter().map(|&it| (self.mul_mat)(contexts[1], it, input)));
+            let buffers = [0, 1].map(|it| {
+                (self.backend_alloc_ctx_tensors_from_buft)(contexts[it], buffer_types[it])
+            });
+            let (graph, result) = ((self.new_graph)(contexts[1]), (results[0], m * n));
+            let graph = Graph { ggml: self, backend, contexts, buffers, graph, result };
+            ensure!(!buffers.contains(&ptr::null_mut()), "ggml is out of memory");
+            if !(self.backend_supports_op)(backend, results[0]) {
+                return Ok(None);
+            }
+            (self.backend_tensor_set)(input, x.as_ptr().cast(), 0, size_of_val(x));
+            for (&weights, &result) in weights.iter().zip(&results) {
+                (self.backend_tensor_set)(weights, bytes.as_ptr(), 0, bytes.len());
+                (self.build_forward_expand)(graph.graph, result);
+            }
+            Ok(Some(graph))
+        }
     }
 }
 
@@ -175,6 +220,15 @@ impl Graph<'_> {
         let status = unsafe { (self.ggml.backend_graph_compute)(self.backend, self.graph) };
         ensure!(status == 0, "ggml failed with status {status}");
         Ok(())
+    }
+
+    /// Queues the graph several times, and waits only after the last.
+    pub fn run_times(&self, count: usize) -> Result<()> {
+        // SAFETY: as above.
+        (1..count).for_each(|_| {
+            _ = unsafe { (self.ggml.backend_graph_compute_async)(self.backend, self.graph) }
+        });
+        self.run()
     }
 
     /// The product with the first copy.

@@ -8,7 +8,7 @@ use super::{Shapes, copies_for, normal_values, summarise, time_in_turn};
 use crate::peers::ggml::Ggml;
 
 /// This many rows are quantised, and then repeated. Errors are measured on them.
-const DISTINCT_ROWS: usize = 64;
+pub(super) const DISTINCT_ROWS: usize = 64;
 
 #[derive(Args)]
 pub struct Options {
@@ -23,7 +23,7 @@ pub struct Options {
 }
 
 /// The relative error in the Frobenius norm, on the first row's distinct elements.
-fn error(result: &[f32], x: &[f32], weights: &[f32], k: usize) -> f64 {
+pub(super) fn error(result: &[f32], x: &[f32], weights: &[f32], k: usize) -> f64 {
     let dot =
         |row: &[f32]| row.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>();
     let pairs = weights.chunks(k).map(dot).zip(result);

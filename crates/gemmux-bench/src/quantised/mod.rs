@@ -1,6 +1,7 @@
-//! Products with quantised weights on the CPU, each on weights that are not in a cache.
+//! Products by a model's weights, each on weights that are not in a cache.
 
 pub mod against_ggml;
+pub mod layers;
 pub mod lossless;
 
 use std::time::{Duration, Instant};

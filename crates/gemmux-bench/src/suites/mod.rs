@@ -15,7 +15,9 @@ pub fn measure(platform: Platform, cases: &[Case], settings: &Settings) -> Resul
     match platform {
         Platform::Cpu => cpu::measure(cases, settings),
         Platform::Cuda => cuda::measure(cases, settings),
-        Platform::Opencl | Platform::Metal => shader::measure(platform, cases, settings),
+        Platform::Opencl | Platform::Vulkan | Platform::Metal => {
+            shader::measure(platform, cases, settings)
+        }
         Platform::Host => host::measure(cases, settings),
     }
 }

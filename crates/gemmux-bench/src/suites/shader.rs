@@ -1,4 +1,4 @@
-//! The comparison with CLBlast on OpenCL. `fit` measures Metal the same way, without a peer.
+//! The comparison with CLBlast, for our OpenCL and Vulkan back ends. `fit` measures Metal the same way, without a peer.
 //!
 //! OpenCL has no graphs, and our queue is not public, so both sides are timed by the host's clock,
 //! from the first call of a round until their queue is empty. Each has its own copies of the data.
@@ -21,8 +21,7 @@ use crate::report::Row;
 pub fn measure(platform: Platform, cases: &[Case], settings: &Settings) -> Result<()> {
     let device = Device::open(&settings.device_name(platform))?;
     let info = device.info().expect("it is one device");
-    let interface = if platform == Platform::Metal { "Metal" } else { "OpenCL" };
-    Message::Started(format!("{} through {interface}", info.model)).send();
+    Message::Started(format!("{} through {}", info.model, info.name)).send();
     let clblast = peers::load(settings, "clblast", || ClBlast::open(&info.model));
     for cases in cases.chunk_by(|a, b| a.dtype == b.dtype) {
         let dtype = cases[0].dtype;

@@ -1,14 +1,25 @@
-//! Finding one processor that is listed under several names. OpenCL also reaches those that have a
-//! back end of their own, and a GPU may have two OpenCL drivers.
+//! Finding one processor that is listed under several names. OpenCL and Vulkan also reach those that
+//! have a back end of their own, and a GPU may have two drivers for each.
 
 use std::sync::Arc;
 
 use super::{Backend, DeviceKind};
 
+/// How a device is reached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Interface {
+    /// A back end for its own kind of processor.
+    Native,
+    OpenCl,
+    Vulkan {
+        has_matrix_units: bool,
+    },
+}
+
 /// What tells a device from others.
 #[derive(Clone, Copy)]
 struct Identity<'a> {
-    is_opencl: bool,
+    interface: Interface,
     is_cpu: bool,
     model: &'a str,
     driver: &'a str,
@@ -19,7 +30,13 @@ impl<'a> Identity<'a> {
     fn of(device: &'a dyn Backend) -> Self {
         let info = device.info();
         Self {
-            is_opencl: info.backend() == "opencl",
+            interface: match info.backend() {
+                "opencl" => Interface::OpenCl,
+                "vulkan" => {
+                    Interface::Vulkan { has_matrix_units: !info.matrix_unit_dtypes.is_empty() }
+                }
+                _ => Interface::Native,
+            },
             is_cpu: info.kind == DeviceKind::Cpu,
             model: &info.model,
             driver: info.driver.as_deref().unwrap_or_default(),
@@ -46,17 +63,23 @@ impl<'a> Identity<'a> {
         }
     }
 
-    /// The sort key of the device's driver. The order of preference is our own back ends, then a
-    /// maker's driver, then Mesa's current one, then its old one and the layers over other
-    /// interfaces.
+    fn is_native(&self) -> bool {
+        self.interface == Interface::Native
+    }
+
+    /// The sort key of the device's driver. Our own back ends come first, and then matrix units. Without
+    /// those the kernels are the same, and a maker's OpenCL more often keeps subnormal values and has
+    /// f64. Last are Mesa's old driver and the layers over other interfaces.
     fn driver_rank(&self) -> u8 {
         let driver = self.driver.to_lowercase();
         let is_one_of = |names: &[&str]| names.iter().any(|name| driver.starts_with(name));
-        match self.is_opencl {
-            false => 0,
-            true if is_one_of(&["clover", "openclon12", "clvk", "portable computing"]) => 3,
-            true if is_one_of(&["rusticl"]) => 2,
-            true => 1,
+        match self.interface {
+            Interface::Native => 0,
+            _ if is_one_of(&["clover", "openclon12", "clvk", "portable computing", "dozen"]) => 5,
+            Interface::OpenCl if is_one_of(&["rusticl"]) => 4,
+            Interface::Vulkan { has_matrix_units: false } => 3,
+            Interface::OpenCl => 2,
+            Interface::Vulkan { has_matrix_units: true } => 1,
         }
     }
 }
@@ -65,24 +88,25 @@ impl<'a> Identity<'a> {
 fn preferred(own: usize, all: &[Identity<'_>]) -> usize {
     // A driver lists each GPU once, so equal GPUs under two drivers pair up in their order.
     let place_among_like = |nth: usize, like: usize| {
-        let earlier = all[..nth].iter().filter(|it| it.is_opencl && it.driver == all[nth].driver);
+        let earlier =
+            all[..nth].iter().filter(|it| !it.is_native() && it.driver == all[nth].driver);
         earlier.filter(|it| it.is_like(&all[like])).count()
     };
     let is_the_same = |&other: &usize| {
         all[own].is_like(&all[other])
-            && (!all[other].is_opencl
+            && (all[other].is_native()
                 || place_among_like(own, other) == place_among_like(other, own))
     };
     (0..all.len()).filter(is_the_same).min_by_key(|&nth| all[nth].driver_rank()).unwrap_or(own)
 }
 
-/// The device to use in place of an OpenCL device, because it is the same processor under a better
+/// The device to use in place of an OpenCL or Vulkan device, because it is the same processor under a better
 /// driver. `all` includes the device.
 pub(crate) fn preferred_duplicate<'a>(
     device: &dyn Backend,
     all: impl IntoIterator<Item = &'a Arc<dyn Backend>>,
 ) -> Option<&'a Arc<dyn Backend>> {
-    let all = Vec::from_iter(Identity::of(device).is_opencl.then_some(all)?);
+    let all = Vec::from_iter((!Identity::of(device).is_native()).then_some(all)?);
     let own = all.iter().position(|other| other.info().name == device.info().name)?;
     let identities: Vec<_> = all.iter().map(|device| Identity::of(&***device)).collect();
     Some(preferred(own, &identities)).filter(|&best| best != own).map(|best| all[best])
@@ -98,7 +122,11 @@ mod tests {
     fn gpu(driver: &'static str, model: &'static str, bus: Option<u32>) -> Identity<'static> {
         let pci_address = bus.map(|bus| [0, bus, 0]);
         Identity {
-            is_opencl: !driver.starts_with("CUDA"),
+            interface: if driver.starts_with("CUDA") {
+                Interface::Native
+            } else {
+                Interface::OpenCl
+            },
             is_cpu: false,
             model,
             driver,
@@ -142,9 +170,24 @@ mod tests {
     }
 
     #[test]
+    fn vulkan_comes_before_a_makers_opencl_only_with_matrix_units() {
+        let vulkan = |has_matrix_units| Identity {
+            interface: Interface::Vulkan { has_matrix_units },
+            ..gpu("radv Mesa 25.0.7", "AMD Radeon RX 7900 XTX (RADV NAVI31)", None)
+        };
+        let [cuda, rocm, rusticl] =
+            ["CUDA 13.0", ROCM, RUSTICL].map(|it| gpu(it, "AMD Radeon RX 7900 XTX", Some(3)));
+        assert_eq!(chosen(&[rocm, rusticl, vulkan(true)]), [2, 2, 2]);
+        assert_eq!(chosen(&[rocm, rusticl, vulkan(false)]), [0, 0, 0]);
+        assert_eq!(chosen(&[rusticl, vulkan(false)]), [1, 1]);
+        assert_eq!(chosen(&[cuda, vulkan(true)]), [0, 0]);
+    }
+
+    #[test]
     fn an_intel_macs_gpus_count_once() {
         let (amd, intel) = ("AMD Radeon Pro 5500M", "Intel(R) UHD Graphics 630");
-        let metal = |model| Identity { is_opencl: false, ..gpu("macOS 15.2", model, None) };
+        let metal =
+            |model| Identity { interface: Interface::Native, ..gpu("macOS 15.2", model, None) };
         let opencl = |model| gpu("Apple 1.2", model, None);
         let through_opencl = [intel, "AMD Radeon Pro 5500M Compute Engine"].map(opencl);
         assert_eq!(chosen(&[[amd, intel].map(metal), through_opencl].concat()), [0, 1, 1, 0]);
@@ -153,7 +196,7 @@ mod tests {
     #[test]
     fn a_back_end_of_its_own_comes_before_opencl() {
         let pocl = Identity { is_cpu: true, ..gpu("Portable Computing Language 6.0", "A", None) };
-        let cpu = Identity { is_opencl: false, model: "B", driver: "", ..pocl };
+        let cpu = Identity { interface: Interface::Native, model: "B", driver: "", ..pocl };
         let [cuda, twin, other] =
             [("CUDA 13.0", 1), ("NVIDIA CUDA 580", 1), ("NVIDIA CUDA 580", 2)]
                 .map(|(driver, bus)| gpu(driver, "A", Some(bus)));

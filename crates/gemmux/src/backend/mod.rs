@@ -12,6 +12,7 @@ pub(crate) mod fixture;
 #[cfg(any(
     feature = "cuda",
     feature = "opencl",
+    feature = "vulkan",
     all(feature = "metal", any(target_os = "macos", all(test, target_os = "linux")))
 ))]
 mod gpu;
@@ -19,6 +20,7 @@ mod info;
 #[cfg(any(
     feature = "cuda",
     feature = "opencl",
+    feature = "vulkan",
     all(feature = "metal", any(target_os = "macos", all(test, target_os = "linux")))
 ))]
 mod known_answer;
@@ -37,9 +39,12 @@ pub(crate) mod ranking;
 pub(crate) mod registry;
 #[cfg(any(
     feature = "opencl",
+    feature = "vulkan",
     all(feature = "metal", any(target_os = "macos", all(test, target_os = "linux")))
 ))]
 mod shader;
+#[cfg(feature = "vulkan")]
+mod vulkan;
 
 use std::any::Any;
 use std::sync::Arc;

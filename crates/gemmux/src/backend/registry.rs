@@ -30,7 +30,7 @@ const fn entry(name: &'static str, discover: fn() -> Discovery) -> Entry {
 const FORKED: &str = "this process was forked after the driver was loaded: use cpu or auto here, or \
                       spawn the process instead of forking it";
 
-static ACCELERATORS: [Entry; 3] = [
+static ACCELERATORS: [Entry; 4] = [
     #[cfg(feature = "cuda")]
     entry("cuda", super::cuda::discover),
     #[cfg(not(feature = "cuda"))]
@@ -43,6 +43,10 @@ static ACCELERATORS: [Entry; 3] = [
     entry("opencl", super::opencl::discover),
     #[cfg(not(feature = "opencl"))]
     entry("opencl", || Err("gemmux was built without its `opencl` feature".into())),
+    #[cfg(feature = "vulkan")]
+    entry("vulkan", super::vulkan::discover),
+    #[cfg(not(feature = "vulkan"))]
+    entry("vulkan", || Err("gemmux was built without its `vulkan` feature".into())),
 ];
 
 /// Core ML is listed and can be named, but [`all`] leaves it out, so that `auto` never picks it.
@@ -124,18 +128,22 @@ pub(crate) fn devices_of(backend: &str) -> Result<&'static [Arc<dyn Backend>]> {
     entry.map_or(Ok(&[][..]), Entry::devices).map_err(|reason| unavailable(backend, reason))
 }
 
-/// The devices that `auto` may use. It loads no OpenCL driver that has none of them.
+/// The devices that `auto` may use. It loads OpenCL's and Vulkan's drivers only if they may have one.
 pub(crate) fn all() -> impl Iterator<Item = &'static Arc<dyn Backend>> {
     let mut devices = Vec::from_iter(cpu());
     // A vendor's drivers share their state, so one that was inherited may break the others.
     if !entries().any(Entry::is_inherited) {
-        let [cuda, metal, _opencl] = &ACCELERATORS;
+        let [cuda, metal, _opencl, _vulkan] = &ACCELERATORS;
         let native = [cuda, metal].map(Entry::devices);
         devices.extend(native.into_iter().flatten().flatten());
         #[cfg(feature = "opencl")]
         if _opencl.claim() {
             let has_native_gpu = native.iter().any(Result::is_ok);
             in_default_mode(|| devices.extend(super::opencl::for_auto(has_native_gpu)));
+        }
+        #[cfg(feature = "vulkan")]
+        if super::vulkan::is_needed(native.iter().any(Result::is_ok)) {
+            devices.extend(_vulkan.devices().unwrap_or_default());
         }
     }
     devices.into_iter()

@@ -13,7 +13,7 @@ pub(super) use pool::{Pool, Pooled};
 pub(super) use split_k::SplitK;
 
 /// A pool keeps this many staging buffers, which is more than there are copy threads.
-#[cfg(any(feature = "cuda", feature = "opencl"))]
+#[cfg(any(feature = "cuda", feature = "opencl", feature = "vulkan"))]
 pub(super) const MAX_IDLE_STAGING_BUFFERS: usize = 32;
 
 /// The rounds that `slots` blocks at a time need to get through `blocks`.

@@ -137,6 +137,8 @@ impl Description {
             max_buffer_bytes: self.largest_buffer_bytes(),
             // macOS kills a command buffer that holds the GPU for seconds.
             seconds_per_launch: 0.1,
+            max_groups: usize::MAX,
+            matrix_speed: 1.0,
             matrix_tiles: if self.has_matrix_units() { MATRIX_TILES } else { &[] },
         }
     }

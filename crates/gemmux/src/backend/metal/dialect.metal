@@ -64,25 +64,6 @@ INLINE uint grid_threads(Ids ids) { return ids.grid_size; }
 #define STORE_VECTOR(value, index, to) ((device float4*)(to))[index] = (value)
 #define MIN_LONG(x, y) ((x) < (y) ? (x) : (y))
 #define EXP precise::exp
-#define NORMAL_CDF normal_cdf
-
-// Metal has no erfc. This is the CPU back end's polynomial, whose error is small even relative to
-// the tail.
-INLINE float4 normal_cdf(float4 x) {
-    const float4 t = 1.0f / (0.25f * fabs(x) + 1.0f);
-    const float4 u = 2.0f * t - 1.0f;
-    float4 series = 2.8960909e-5f * u + 5.2894823e-5f;
-    series = series * u - 3.9442732e-4f;
-    series = series * u - 8.8244004e-4f;
-    series = series * u + 1.8831302e-3f;
-    series = series * u + 0.015101713f;
-    series = series * u + 0.046630551f;
-    series = series * u + 0.096784176f;
-    series = series * u + 0.15197416f;
-    series = series * u + 0.18882128f;
-    const float4 tail = series * t * precise::exp(-0.5f * x * x);
-    return select(1.0f - tail, tail, x < 0.0f);
-}
 
 INLINE float4 from_f16(ushort4 bits) { return float4(as_type<half4>(bits)); }
 INLINE ushort4 to_f16(float4 value) { return as_type<ushort4>(half4(value)); }

@@ -7,14 +7,16 @@ use super::library::{Library, LibraryCall};
 use crate::backend::SumOrder;
 use crate::backend::gpu::waves;
 use crate::backend::ranking::{Catalogue, rank};
-use crate::backend::shader::{CostModel, Hardware, KernelName, Method, Plan, Tile, is_col_major};
+use crate::backend::shader::{
+    CostModel, Hardware, KernelName, Method, Plan, Tile, Units, is_col_major,
+};
 use crate::format::Float;
 use crate::problem::{Precision, Problem};
 
 /// The SIMD groups stand in `rows` of two. Each thread holds one vector of every 8x16 piece of its
 /// group's share.
 const fn matrix_tile([m, n, k]: [usize; 3], rows: usize) -> Tile {
-    Tile { m, n, k, thread_m: m / rows / 8, thread_n: n / 2 / 4, uses_matrix_units: true }
+    Tile { m, n, k, thread_m: m / rows / 8, thread_n: n / 2 / 4, units: Units::Own }
 }
 
 const SQUARE: Tile = matrix_tile([64, 64, 16], 2);

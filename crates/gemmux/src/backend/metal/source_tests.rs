@@ -1,50 +1,18 @@
 //! Every kernel through Apple's own compiler. That needs no GPU, so it also reaches the kernels that
 //! this Mac can't run, such as the matrix kernel in a virtual machine.
 
-use std::collections::HashSet;
 use std::process::Command;
 
-use gemmux_quantised::Encoding;
 use rayon::prelude::*;
 
 use super::description::{Description, Family};
-use crate::backend::ranking::{Catalogue, rank};
-use crate::backend::shader::tests::product_by_weights;
-use crate::backend::shader::{Method, Program};
-use crate::format::{DType, Float};
+use crate::backend::ranking::Catalogue;
+use crate::backend::shader::Program;
+use crate::backend::shader::tests::every_program;
+use crate::format::Float;
 
-const INPUTS: [Float; 3] = [Float::F32, Float::F16, Float::Bf16];
-
-/// Each kernel in each type, with and without blocked sums, and each format's decoding kernels.
-fn programs(device: &Description) -> HashSet<Program> {
-    let hardware = device.hardware();
-    let typed = |method| INPUTS.into_iter().filter_map(move |input| hardware.fit(method, input));
-    let products = hardware.kernels().flat_map(|kernel| typed(kernel.method));
-    let mut programs = HashSet::from_iter(
-        products
-            .flat_map(|it| [false, true].map(|sums_in_blocks| Program { sums_in_blocks, ..it })),
-    );
-    programs
-        .extend([Method::Reduce, Method::Epilogue, Method::Dequantise].into_iter().flat_map(typed));
-    let grouped = hardware.grouped_methods().flat_map(typed);
-    programs.extend(grouped.map(|it| Program { is_grouped: true, ..it }));
-    programs.extend(hardware.fit(Method::Route, Float::F32));
-    for source in DType::real_floats() {
-        let decodes = |program: &Program| source.decodes_to().contains(&program.input);
-        programs.extend(typed(Method::Convert(source)).filter(decodes));
-    }
-    let combined = [DType::F32, DType::F16, DType::Bf16, DType::C64];
-    for types in combined.into_iter().flat_map(|source| combined.map(|target| [source, target])) {
-        let input = types[1].part().as_float().unwrap();
-        programs.extend(hardware.fit(Method::Combine(types), input));
-    }
-    for (format, ..) in Encoding::examples() {
-        for rows in [4, 64] {
-            let ranked = rank(&hardware, &product_by_weights(format, [rows, 4096, 4096]));
-            programs.extend(ranked.iter().map(|it| it.config.program));
-        }
-    }
-    programs
+fn programs(device: &Description) -> Vec<Program> {
+    every_program(&device.hardware(), &[Float::F32, Float::F16, Float::Bf16])
 }
 
 /// The options are those that `apple::ieee_options` gives at run time.
@@ -75,7 +43,7 @@ fn apples_compiler_takes_every_kernel() {
     let old =
         Description { family: Family::Mac2, supports_metal3: false, ..Description::example() };
     for device in [Description::example(), old] {
-        Vec::from_iter(programs(&device)).par_iter().for_each(|program| {
+        programs(&device).par_iter().for_each(|program| {
             compile(&device.source(program)).unwrap_or_else(|log| panic!("{program:?}: {log}"));
         });
     }

@@ -3,11 +3,11 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::vendor::Vendor;
 use crate::WeightFormat;
 use crate::backend::Ranking;
 use crate::backend::ranking::{Ranked, rank};
 use crate::backend::shader::tests::product_by_weights;
+use crate::backend::shader::vendor::Vendor;
 use crate::backend::shader::{Hardware, LaunchLimit};
 use crate::format::Float;
 use crate::problem::{Alignment, Options, Problem, Role, Signature, result_layout};

@@ -7,9 +7,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const AMD: u32 = 0x1002;
-const INTEL: u32 = 0x8086;
-const NVIDIA: u32 = 0x10de;
+use crate::backend::shader::vendor::Vendor;
 
 /// When `auto` loads a driver. Devices are numbered in this order, so that their numbers don't
 /// depend on whether the later drivers are loaded.
@@ -39,7 +37,7 @@ pub(super) fn libraries(need: Need) -> Vec<Library> {
         return Vec::from_iter((need == own).then_some(Library::System));
     }
     let setting = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
-    let vendors = gpu_vendors(Path::new("/"));
+    let vendors = Vendor::of_gpus(Path::new("/"));
     let mut libraries = registered(&setting);
     libraries.retain(|library| need_of(library, &vendors) == need);
     libraries
@@ -91,39 +89,24 @@ fn named_in(icd_file: &Path) -> Option<PathBuf> {
     Some(fs::read_to_string(icd_file).ok()?.lines().next()?.trim().into())
 }
 
-/// The PCI vendor of each GPU that has a device file under `root`, where the kernel tells it.
-fn gpu_vendors(root: &Path) -> Vec<Option<u32>> {
-    let render_node = |path: PathBuf| {
-        let name = path.file_name()?.to_str().filter(|name| name.starts_with("renderD"))?;
-        let vendor = fs::read_to_string(root.join(format!("sys/class/drm/{name}/device/vendor")));
-        Some(vendor.ok().and_then(|text| u32::from_str_radix(text.trim().get(2..)?, 16).ok()))
-    };
-    // ROCm, WSL, and the drivers of Arm, Qualcomm and Vivante have device files of their own.
-    let others =
-        [("kfd", Some(AMD)), ("dxg", None), ("mali0", None), ("kgsl-3d0", None), ("galcore", None)];
-    let others = others.into_iter().filter(|(name, _)| root.join("dev").join(name).exists());
-    let render_nodes = entries(&root.join("dev/dri")).filter_map(render_node);
-    render_nodes.chain(others.map(|(_, vendor)| vendor)).collect()
-}
-
 /// An unknown driver is always loaded, because it may be the only way to a GPU.
-fn need_of(library: &Library, vendors: &[Option<u32>]) -> Need {
-    let if_any = |drives: fn(u32) -> bool| {
+fn need_of(library: &Library, vendors: &[Option<Vendor>]) -> Need {
+    let if_any = |drives: fn(Vendor) -> bool| {
         if vendors.iter().any(|vendor| vendor.is_none_or(drives)) {
             Need::Always
         } else {
             Need::Never
         }
     };
-    let Library::Icd(path) = library else { return if_any(|vendor| vendor != NVIDIA) };
+    let Library::Icd(path) = library else { return if_any(|vendor| vendor != Vendor::Nvidia) };
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_one_of = |words: &[&str]| words.iter().any(|word| name.contains(word));
     match () {
         () if is_one_of(&["pocl", "oclgrind", "intelocl", "alteracl", "xilinx"]) => Need::Never,
         () if is_one_of(&["nvidia"]) => Need::AsFallback,
-        () if is_one_of(&["amdocl"]) => if_any(|vendor| vendor == AMD),
-        () if is_one_of(&["igdrcl"]) => if_any(|vendor| vendor == INTEL),
-        () if is_one_of(&["rusticl", "mesaopencl"]) => if_any(|vendor| vendor != NVIDIA),
+        () if is_one_of(&["amdocl"]) => if_any(|vendor| vendor == Vendor::Amd),
+        () if is_one_of(&["igdrcl"]) => if_any(|vendor| vendor == Vendor::Intel),
+        () if is_one_of(&["rusticl", "mesaopencl"]) => if_any(|vendor| vendor != Vendor::Nvidia),
         () => Need::Always,
     }
 }
@@ -154,7 +137,7 @@ mod tests {
             "libmali.so",
         ];
         let needed = |files: &[(&str, &str)], need| {
-            let vendors = gpu_vendors(tree(files).path());
+            let vendors = Vendor::of_gpus(tree(files).path());
             let has_need =
                 |&nth: &usize| need_of(&Library::Icd(DRIVERS[nth].into()), &vendors) == need;
             Vec::from_iter((0..DRIVERS.len()).filter(has_need))

@@ -9,13 +9,12 @@ mod guest_tests;
 mod installed;
 #[cfg(test)]
 mod tests;
-mod vendor;
 
 use std::sync::{Arc, LazyLock};
 
 use super::Backend;
 use super::Discovery;
-use device::OpenClDevice;
+use driver::Description;
 use installed::Need;
 
 /// Each device of some drivers, or why it is left out.
@@ -35,7 +34,7 @@ fn usable(found: &'static [LazyLock<Found>]) -> impl Iterator<Item = &'static Ar
 /// A broken driver or device hides no other.
 fn load(need: Need) -> Found {
     let mut numbers = usable(&FOUND[..need as usize]).count()..;
-    let mut device = |found| Arc::new(OpenClDevice::new(numbers.next().unwrap_or(0), found)) as _;
+    let mut device = |found: Description| found.into_device(numbers.next().unwrap_or(0));
     let log = |reason: &String| tracing::info!("OpenCL: {reason}");
     let found = driver::list_devices(&installed::libraries(need)).into_iter();
     found.map(|description| description.map(&mut device).inspect_err(log)).collect()

@@ -3,7 +3,6 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::device::OpenClDevice;
 use super::driver::{Description, list_devices};
 use super::installed::{Library, Need, libraries};
 use crate::backend::Backend;
@@ -42,7 +41,7 @@ fn first_device(change: impl FnOnce(&mut Description)) -> Option<Arc<dyn Backend
     let mut description = first_description()?;
     description.policy = Policy::Trust;
     change(&mut description);
-    Some(Arc::new(OpenClDevice::new(0, description)))
+    Some(description.into_device(0))
 }
 
 fn open(change: impl FnOnce(&mut Description)) -> Option<Device> {
@@ -119,7 +118,7 @@ fn a_kernel_that_gets_its_known_answer_wrong_gives_way() {
     let ones = Tensor::from_vec(vec![1.0_f32; 64 * 64], [64, 64]).unwrap();
     let mut logs = Vec::new();
     for _process in 0..2 {
-        let fault = ["stage ^= STAGE_LEN / 4;", "acc.sums[0][1].z = 0;"];
+        let fault = ["stage ^= STAGE_LEN;", "acc.sums[0][1].z = 0;"];
         let Some(device) = miscompiling(fault, cache.path()) else { return };
         let product = Gemm::new(&ones, &ones).on(&device);
         let plan = product.plan(&ones).unwrap();

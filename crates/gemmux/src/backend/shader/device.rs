@@ -1,65 +1,69 @@
-//! One OpenCL device as a back end.
+//! A whole back end for a device that has only the shared kernels, and memory of its own.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::driver::{Description, Queue};
+use super::{Driver, Hardware, Shaders, prepare_best};
+use crate::backend::known_answer::Policy;
 use crate::backend::ranking::rank;
-use crate::backend::shader::{Driver, Shaders, prepare_best};
 use crate::backend::{
     AccuracyExceptions, Address, Backend, Buffer, Candidate, DeviceInfo, DeviceUsage,
     GroupedKernel, Kernel, Link, Memory, Ranking, StagingBuffer,
 };
 use crate::error::Result;
-use crate::format::{Combination, Conversion, DType, Dequantisation, Float};
+use crate::format::{Combination, Conversion, Dequantisation};
 use crate::problem::{Grouped, Problem, Role};
 use crate::sync::lock;
 
-pub(super) struct OpenClDevice {
+/// A device as its driver lists it, before it is started.
+pub(crate) trait Adapter: Send + Sync + 'static {
+    type Queue: Driver;
+
+    fn start(&self, name: &str) -> Result<Arc<Self::Queue>>;
+
+    /// The PCI domain, bus and device.
+    fn pci_address(&self) -> Option<[u32; 3]>;
+
+    fn keeps_f32_subnormals(&self) -> bool;
+
+    /// Returns when all queued work is done, with the first failure in it.
+    fn wait(queue: &Self::Queue) -> Result<()>;
+
+    fn staging_buffer(queue: &Self::Queue) -> Result<Box<dyn StagingBuffer>>;
+}
+
+pub(crate) struct ShaderDevice<A: Adapter> {
     info: DeviceInfo,
-    description: Description,
-    shaders: Shaders<Queue>,
-    queue: OnceLock<Arc<Queue>>,
+    adapter: A,
+    shaders: Shaders<A::Queue>,
+    queue: OnceLock<Arc<A::Queue>>,
     /// This lock lets only one thread start the queue, since a context costs time and memory.
     starting: Mutex<()>,
 }
 
-impl OpenClDevice {
-    pub fn new(index: usize, description: Description) -> Self {
-        let hardware = description.hardware;
-        let has = |dtype: &Float| *dtype != Float::F64 || description.has_f64;
-        let info = DeviceInfo {
-            name: format!("opencl:{index}"),
-            model: description.model.clone(),
-            kind: description.kind,
-            architecture: description.language.clone(),
-            driver: Some(description.driver.clone()),
-            memory_bytes: Some(description.memory_bytes),
-            compute_units: description.compute_units,
-            dtypes: DType::served_by(&Vec::from_iter(Float::ALL.iter().copied().filter(has))),
-            matrix_unit_dtypes: Vec::new(),
-            limits: vec![
-                ("work_group_items", hardware.max_group_threads as u64),
-                ("local_memory_bytes", hardware.max_shared_bytes as u64),
-                ("largest_allocation_bytes", hardware.max_buffer_bytes as u64),
-            ],
-        };
-        let shaders = Shaders::new(&info, hardware, description.policy.clone());
-        Self { info, description, shaders, queue: OnceLock::new(), starting: Mutex::default() }
+impl<A: Adapter> ShaderDevice<A> {
+    pub(in crate::backend) fn new(
+        info: DeviceInfo,
+        hardware: Hardware,
+        policy: Policy,
+        adapter: A,
+    ) -> Self {
+        let shaders = Shaders::new(&info, hardware, policy);
+        Self { info, adapter, shaders, queue: OnceLock::new(), starting: Mutex::default() }
     }
 
     /// Starts the device on first need.
-    fn queue(&self) -> Result<&Arc<Queue>> {
+    fn queue(&self) -> Result<&Arc<A::Queue>> {
         if let Some(queue) = self.queue.get() {
             return Ok(queue);
         }
         let _starting = lock(&self.starting);
         let started = self.queue.get().cloned();
-        let queue = started.map_or_else(|| Queue::start(&self.info.name, &self.description), Ok)?;
+        let queue = started.map_or_else(|| self.adapter.start(&self.info.name), Ok)?;
         Ok(self.queue.get_or_init(|| queue))
     }
 }
 
-impl Backend for OpenClDevice {
+impl<A: Adapter> Backend for ShaderDevice<A> {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -69,7 +73,7 @@ impl Backend for OpenClDevice {
     }
 
     fn pci_address(&self) -> Option<[u32; 3]> {
-        self.description.pci_address
+        self.adapter.pci_address()
     }
 
     fn is_started(&self) -> bool {
@@ -77,7 +81,7 @@ impl Backend for OpenClDevice {
     }
 
     fn accuracy_exceptions(&self) -> AccuracyExceptions {
-        let flushes_subnormals = !self.description.keeps_f32_subnormals;
+        let flushes_subnormals = !self.adapter.keeps_f32_subnormals();
         AccuracyExceptions { flushes_subnormals, ..AccuracyExceptions::default() }
     }
 
@@ -126,27 +130,27 @@ impl Backend for OpenClDevice {
     }
 
     fn wait(&self) -> Result<()> {
-        self.queue.get().map_or(Ok(()), |queue| queue.wait())?;
+        self.queue.get().map_or(Ok(()), |queue| A::wait(queue))?;
         self.shaders.report_bad_indices()
     }
 }
 
-impl Memory for OpenClDevice {
+impl<A: Adapter> Memory for ShaderDevice<A> {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(self.queue()?.allocate(bytes)?))
     }
 
     fn largest_buffer_bytes(&self) -> usize {
-        self.description.hardware.max_buffer_bytes
+        self.shaders.hardware.max_buffer_bytes
     }
 
-    /// OpenCL says nothing of the link, so PCIe 3 is assumed.
+    /// The drivers say nothing of the link, so PCIe 3 is assumed.
     fn link(&self) -> Link {
         let pinned_bytes_per_second = Some(12e9);
         Link { round_trip_seconds: 100e-6, queue_bytes_per_second: 5e9, pinned_bytes_per_second }
     }
 
     fn staging_buffer(&self) -> Result<Box<dyn StagingBuffer>> {
-        Ok(Box::new(self.queue()?.staging_buffer()?))
+        A::staging_buffer(self.queue()?)
     }
 }

@@ -12,12 +12,16 @@ pub(crate) struct Hardware {
     pub f64_cost: f64,
     /// The most threads in a one-dimensional workgroup.
     pub max_group_threads: usize,
+    /// The most workgroups in one launch.
+    pub max_groups: usize,
     /// The most shared memory of a workgroup.
     pub max_shared_bytes: usize,
     pub max_buffer_bytes: usize,
     /// Work that is predicted to take longer is cut into several launches.
     pub seconds_per_launch: f64,
-    /// The tiles that the back end's own multiply step runs on matrix units.
+    /// The rate of 16-bit cooperative matrices, as a multiple of that of f32 multiply-adds.
+    pub matrix_speed: f64,
+    /// The tiles that run on matrix units.
     pub matrix_tiles: &'static [Tile],
 }
 

@@ -60,7 +60,7 @@ fn small_plan(real: &Plan, variant: usize) -> (Plan, LaunchLimit) {
     let ([m, n], k) = (sizes, part_len + if plan.split.is_some() { round + 1 } else { 1 } - 2);
 
     let template = template(real, variant);
-    let len = if is_last { 2 } else { 1 };
+    let len = if is_last && template.quantised[0].is_none() { 2 } else { 1 };
     let axis = BatchAxis { len, a: 1, b: template.quantised[1].is_none().into(), c: 1, bias: 1 };
     let (problem, _) = known_answer::shrink(&template, [axis, BatchAxis::SINGLE], [m, n, k]);
     (Plan { problem: Arc::new(problem), ..plan }, limit)
@@ -68,7 +68,11 @@ fn small_plan(real: &Plan, variant: usize) -> (Plan, LaunchLimit) {
 
 /// A variant's problem. Only its strides' order and alignment count, as it is laid out anew.
 fn template(real: &Plan, variant: usize) -> Problem {
-    let ([a_is_transposed, b_is_transposed], is_aligned, activation) = VARIANTS[variant];
+    let (layout, is_aligned, activation) = VARIANTS[variant];
+    // A program for one layout meets no other.
+    let own_layout =
+        real.program.method.cooperative().map(|it| [!it.col_major[0], it.col_major[1]]);
+    let [a_is_transposed, b_is_transposed] = own_layout.unwrap_or(layout);
     let (input, pitch) = (real.program.input, if is_aligned { 8 } else { 9 });
     let matrix = |is_transposed| {
         let matrix = Matrix::new((2, pitch), (2, 1));
@@ -78,14 +82,14 @@ fn template(real: &Plan, variant: usize) -> Problem {
     let bias = activation.map(|_| Bias { dtype: output, matrix: Matrix::new((2, 0), (2, 1)) });
     let each = if is_aligned { Alignment::MAX } else { input.size() };
     let quantised = real.problem.quantised;
-    let is_plain = quantised[1].is_none();
+    let [of_a, of_b] = quantised.map(|it| it.map_or(each, |_| Alignment::MAX));
     Problem {
         a: matrix(a_is_transposed),
         b: matrix(b_is_transposed),
         c: matrix(false),
         output,
         epilogue: Epilogue { reads_c: variant == VARIANTS.len() - 1, bias, activation },
-        alignment: Alignment { a: each, b: if is_plain { each } else { Alignment::MAX }, c: each },
+        alignment: Alignment { a: of_a, b: of_b, c: each },
         quantised,
         ..Problem::plain(input, [2; 3])
     }
@@ -106,7 +110,11 @@ pub(super) fn test_grouped<D: Driver>(
     let k = 3 * program.step() * plan.k_lanes() + if is_plain { 0 } else { SUPER_GROUP } - 1;
     for variant in 0..VARIANTS.len() {
         let (mut problem, is_last) = (template(real, variant), variant == VARIANTS.len() - 1);
-        let axis = if variant == 1 && is_plain { GroupedAxis::Terms } else { GroupedAxis::Rows };
+        // Only grouped terms have a program whose panels of A run across k.
+        let has_only_terms = program.method.cooperative().is_some_and(|it| !it.col_major[0]);
+        let cuts_terms = has_only_terms || (variant == 1 && is_plain);
+        let axis = if cuts_terms { GroupedAxis::Terms } else { GroupedAxis::Rows };
+        let is_last = is_last && !cuts_terms;
         problem.epilogue = Epilogue {
             reads_c: false,
             ..if is_last { problem.epilogue } else { Epilogue::default() }

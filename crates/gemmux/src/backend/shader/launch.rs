@@ -11,9 +11,6 @@ use crate::error::{Result, bail, error};
 use crate::format::{Conversion, Dequantisation, Float};
 use crate::problem::{Problem, Role};
 
-/// Some drivers count the threads of a launch in 32 bits.
-const MAX_THREADS_PER_LAUNCH: usize = 1 << 30;
-
 /// An in-order queue of a device that compiles kernels.
 pub(crate) trait Driver: Send + Sync + 'static {
     type Compiled: Send + Sync;
@@ -64,7 +61,7 @@ pub(crate) struct Launch<'a, B> {
     pub grid_threads: usize,
     pub group_threads: usize,
     /// The predicted time.
-    #[allow(dead_code, reason = "only Metal gathers launches by their time")]
+    #[allow(dead_code, reason = "OpenCL doesn't gather launches by their time")]
     pub seconds: f64,
 }
 
@@ -74,6 +71,7 @@ pub(super) struct Pipeline<D: Driver> {
     pub program: Program,
     /// This is `program.threads`, or less if the kernel allows that and the device needs it.
     pub group_threads: usize,
+    pub max_groups: usize,
 }
 
 /// A compiled program with its parameters, which runs in as many launches as its limit requires.
@@ -121,9 +119,9 @@ impl<D: Driver> Pass<D> {
         mut element_bytes: [usize; 4],
         limit: LaunchLimit,
     ) -> Result<Self> {
-        if plan.problem.quantised[1].is_some() {
-            // The origin of quantised weights is counted in bytes.
-            element_bytes[1] = 1;
+        for (bytes, quantised) in element_bytes.iter_mut().zip(plan.problem.quantised) {
+            // The origin of a quantised operand is counted in bytes.
+            *bytes = quantised.map_or(*bytes, |_| 1);
         }
         let seconds = CostModel::FITTED.seconds(&shaders.hardware, plan);
         let seconds_per_group = seconds / plan.groups() as f64;
@@ -171,7 +169,7 @@ impl<D: Driver> Pass<D> {
     /// The operands must hold all that the pass's parameters reach from them, and `carry` as many
     /// bytes as its limit asks for.
     pub unsafe fn launch(&self, driver: &D, operands: &Operands, carry: Address<'_>) -> Result<()> {
-        let Pipeline { ref compiled, program, group_threads } = *self.pipeline;
+        let Pipeline { ref compiled, program, group_threads, max_groups } = *self.pipeline;
         let (mut params, mut buffers) = (self.params, [None; 5]);
         for (index, role) in Role::ALL.into_iter().enumerate() {
             if self.element_bytes[index] > 0 {
@@ -183,7 +181,7 @@ impl<D: Driver> Pass<D> {
             buffers[4] = Some(locate::<D>(carry, 1)?.0);
         }
         let groups = params.groups(program.threads);
-        let max_groups = self.limit.groups.min(MAX_THREADS_PER_LAUNCH / program.threads);
+        let max_groups = self.limit.groups.min(max_groups);
         // Even an empty k has one chunk.
         let chunk_starts = (0..params.part_len.max(1) as usize).step_by(self.limit.chunk_len);
         let is_cut = groups > max_groups || chunk_starts.len() > 1;

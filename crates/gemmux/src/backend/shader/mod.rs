@@ -5,6 +5,9 @@
 //! docs/shaders.md describes the kernels, and what a back end supplies.
 
 mod combine;
+mod cooperative;
+#[cfg(any(feature = "opencl", feature = "vulkan"))]
+pub(super) mod device;
 mod grouped;
 mod hardware;
 mod known_answers;
@@ -12,12 +15,17 @@ mod launch;
 mod params;
 mod plan;
 mod program;
+#[cfg(any(feature = "opencl", feature = "vulkan"))]
+pub(super) mod signals;
 #[cfg(test)]
 pub(super) mod tests;
+#[cfg(any(feature = "opencl", feature = "vulkan"))]
+pub(super) mod vendor;
 mod weights;
 
 use std::sync::{Arc, OnceLock};
 
+pub(super) use cooperative::{Cooperative, Elements};
 pub(super) use hardware::{Core, Hardware};
 pub(super) use launch::{Driver, Launch};
 #[allow(unused_imports, reason = "only Metal has kernels of its own beside these")]
@@ -25,7 +33,7 @@ pub(super) use {
     launch::Pass,
     params::{Params, is_col_major},
     plan::{CostModel, KernelName, LaunchLimit, Plan},
-    program::{Method, Program, Tile},
+    program::{Method, Program, Tile, Units},
 };
 
 use self::grouped::FaultFlag;
@@ -40,8 +48,11 @@ use crate::host::float::in_default_mode;
 use crate::problem::Problem;
 use crate::sync::Cache;
 
-/// The cache has room for every plain kernel in every type, and for those of a dozen encodings.
-const MAX_PIPELINES: usize = 256;
+/// The cache has room for every plain kernel in every type and layout, and for those of a dozen encodings.
+const MAX_PIPELINES: usize = 512;
+
+/// Some drivers count the threads of a launch in 32 bits.
+const MAX_THREADS_PER_LAUNCH: usize = 1 << 30;
 
 /// One device's compiled kernels, and the verdicts of their known-answer tests.
 pub(super) struct Shaders<D: Driver> {
@@ -85,7 +96,9 @@ impl<D: Driver> Shaders<D> {
             );
         }
         let group_threads = program.threads.min(1 << max_threads.max(1).ilog2());
-        Ok(Pipeline { compiled, program, group_threads })
+        let max_groups = (MAX_THREADS_PER_LAUNCH / program.threads)
+            .min(self.hardware.max_groups / (program.threads / group_threads));
+        Ok(Pipeline { compiled, program, group_threads, max_groups })
     }
 
     /// Compiles a plan's programs, which must pass their known-answer test.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use gemmux_quantised::UNIT;
 
+use super::cooperative::{Cooperative, Elements};
 use super::weights::{Decoding, decoder_defines};
 use crate::format::{DType, Decoder, Float};
 
@@ -11,7 +12,7 @@ use crate::format::{DType, Decoder, Float};
 /// by about 2e-6 at most, as NumPy's are at a k of 2^19.
 pub(super) const BLOCK_TERMS: usize = 4096;
 
-/// The threads that run one matrix instruction together.
+/// The threads that multiply one of the [`Units::Own`] matrices together.
 const SUBGROUP_THREADS: usize = 32;
 
 /// The sizes of kernels/tile.h: a workgroup's tile, its step along k, and a thread's share.
@@ -22,8 +23,17 @@ pub(crate) struct Tile {
     pub k: usize,
     pub thread_m: usize,
     pub thread_n: usize,
-    /// Whether the back end's own multiply step takes the place of kernels/fma.h.
-    pub uses_matrix_units: bool,
+    pub units: Units,
+}
+
+/// What multiplies a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Units {
+    Fma,
+    /// The back end's own multiply step, on matrices of 8x8, takes the place of kernels/fma.h.
+    #[allow(dead_code, reason = "only Metal has one")]
+    Own,
+    Cooperative(Cooperative),
 }
 
 /// A kernel family with its sizes.
@@ -94,7 +104,26 @@ impl Method {
     }
 
     pub fn uses_matrix_units(self) -> bool {
-        matches!(self, Self::Tile(tile) if tile.uses_matrix_units)
+        matches!(self, Self::Tile(tile) if tile.units != Units::Fma)
+    }
+
+    pub fn cooperative(self) -> Option<Cooperative> {
+        match self {
+            Self::Tile(Tile { units: Units::Cooperative(it), .. }) => Some(it),
+            _ => None,
+        }
+    }
+
+    pub fn elements(self) -> Option<Elements> {
+        self.cooperative().map(|it| it.elements)
+    }
+
+    /// The same method for panels of A and B that run along k or across it.
+    pub fn with_layout(mut self, col_major: [bool; 2]) -> Self {
+        if let Self::Tile(Tile { units: Units::Cooperative(it), .. }) = &mut self {
+            it.col_major = col_major;
+        }
+        self
     }
 }
 
@@ -102,10 +131,20 @@ impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [m, n, k] = self.tile();
         match self {
-            Self::Tile(tile) if tile.uses_matrix_units => {
-                write!(f, "matrix_{m}x{n}x{k}_s{}", tile.threads() / SUBGROUP_THREADS)
-            }
-            Self::Tile(_) => write!(f, "tile_{m}x{n}"),
+            Self::Tile(tile) => match tile.units {
+                Units::Fma => write!(f, "tile_{m}x{n}"),
+                Units::Own => {
+                    write!(f, "matrix_{m}x{n}x{k}_s{}", tile.threads() / SUBGROUP_THREADS)
+                }
+                Units::Cooperative(Cooperative { elements, subgroups, .. }) => {
+                    let family = match elements {
+                        Elements::F16 | Elements::Bf16 => "matrix",
+                        Elements::Int8 => "int8",
+                        Elements::EmulatedF32 => "emulated",
+                    };
+                    write!(f, "{family}_{m}x{n}x{k}_s{}", subgroups.iter().product::<usize>())
+                }
+            },
             Self::Gemv { .. } => write!(f, "gemv_{m}x{n}"),
             Self::Direct { .. } => write!(f, "direct_{m}x{n}"),
             Self::Reduce => f.write_str("reduce"),
@@ -138,6 +177,12 @@ impl Program {
         self.input.accumulator().size() / 4
     }
 
+    /// The 32-bit words of sums that a thread holds. Emulation keeps two sums for each element.
+    pub fn sum_words(&self) -> usize {
+        let copies = 1 + usize::from(self.method.elements() == Some(Elements::EmulatedF32));
+        copies * self.method.thread_sums() * self.acc_words()
+    }
+
     /// Whether its panels keep the input's type. Matrix units take `f16`, but decoded weights need
     /// all of `f32`.
     fn stages_input(&self) -> bool {
@@ -147,11 +192,14 @@ impl Program {
     /// The size of the kernel's `SHARED_ARRAY`.
     pub fn shared_bytes(&self) -> usize {
         let sums = match self.method {
+            Method::Tile(tile @ Tile { units: Units::Cooperative(it), .. }) => {
+                return it.shared_bytes(tile);
+            }
             Method::Tile(tile) if self.stages_input() => {
                 return tile.k * (tile.m + tile.n + 16) * self.input.size();
             }
             Method::Tile(tile) => {
-                let stages = if tile.uses_matrix_units { 1 } else { 2 };
+                let stages = if tile.units == Units::Fma { 2 } else { 1 };
                 stages * tile.k * (tile.m + tile.n + 8)
             }
             Method::Gemv { .. } | Method::Reduce | Method::Epilogue => {
@@ -198,9 +246,39 @@ impl Program {
                 defines.push(format!("THREAD_M {}", tile.thread_m));
                 defines.push(format!("THREAD_N {}", tile.thread_n));
                 defines.push(format!("THREAD_VECTORS {}", tile.thread_n / 4));
-                let multiply = if is_matrix { matrix_multiply } else { files!("fma.h") };
-                let loaders = [files!("loader.h"), if_quantised(files!("weights_loader.h"))];
-                &[&loaders.concat(), multiply, files!("tile.h")].concat()
+                let cooperative = self.method.cooperative();
+                defines.push(format!("VECTOR_LEN {}", cooperative.map_or(4, |it| it.vector_len())));
+                defines.extend(cooperative.iter().flat_map(Cooperative::defines));
+                let matrices = files!("cooperative/matrices.h");
+                let (panels, multiply) =
+                    (files!("loader.h", "panel.h"), files!("cooperative/multiply.h"));
+                let (of_c, main_loop) = (files!("tile_of_c.h"), files!("tile.h"));
+                &match self.method.elements() {
+                    None => {
+                        let multiply = if is_matrix { matrix_multiply } else { files!("fma.h") };
+                        [
+                            panels,
+                            if_quantised(files!("weights_loader.h")),
+                            multiply,
+                            of_c,
+                            main_loop,
+                        ]
+                        .concat()
+                    }
+                    Some(Elements::F16 | Elements::Bf16) => {
+                        let panels =
+                            files!("cooperative/vectors.h", "loader.h", "cooperative/panel.h");
+                        let weights = if_quantised(files!("cooperative/weights.h"));
+                        [matrices, multiply, panels, weights, of_c, main_loop].concat()
+                    }
+                    Some(Elements::Int8) => {
+                        [matrices, multiply, of_c, files!("cooperative/int8.h")].concat()
+                    }
+                    Some(Elements::EmulatedF32) => {
+                        let emulation = files!("cooperative/emulation.h");
+                        [panels, files!("fma.h"), matrices, emulation, of_c, main_loop].concat()
+                    }
+                }
             }
             Method::Gemv { .. } => {
                 defines.push("SLICED_K".into());

@@ -1,15 +1,15 @@
 //! Keeping the program's signal handlers from the drivers.
 //!
-//! Drivers that are built on LLVM, such as PoCL, take over a dozen signals as they start. LLVM then
+//! Drivers that are built on LLVM, such as PoCL and lavapipe, take over a dozen signals as they start. LLVM then
 //! swallows SIGUSR1, and ends the process on others that the program meant to handle.
 
 #[cfg(not(target_os = "linux"))]
-pub(super) fn keeping_handlers<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn keeping_handlers<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
 #[cfg(target_os = "linux")]
-pub(super) use linux::keeping_handlers;
+pub(crate) use linux::keeping_handlers;
 
 #[cfg(target_os = "linux")]
 mod linux {

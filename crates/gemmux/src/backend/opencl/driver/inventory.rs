@@ -7,12 +7,12 @@ use opencl_sys as cl;
 
 use super::api::{self, Handle, Status, call, code_name};
 use super::library::platforms;
-use super::signals::keeping_handlers;
 use crate::backend::DeviceKind;
 use crate::backend::known_answer::Policy;
 use crate::backend::opencl::installed::Library;
-use crate::backend::opencl::vendor::Vendor;
 use crate::backend::shader::Hardware;
+use crate::backend::shader::signals::keeping_handlers;
+use crate::backend::shader::vendor::Vendor;
 use crate::sync::lock;
 
 /// What OpenCL says of one device that can run our kernels.
@@ -146,14 +146,8 @@ fn pci_address(device: &Device, has: impl Fn(&str) -> bool) -> Option<[u32; 3]> 
 
 fn describe(device: Device, platform: &Arc<Handle>, platform_name: &str) -> Status<Description> {
     let is_cpu = device.get::<u64>(cl::CL_DEVICE_TYPE)? & cl::CL_DEVICE_TYPE_CPU != 0;
-    let vendor = match device.get::<u32>(cl::CL_DEVICE_VENDOR_ID)? {
-        _ if is_cpu => Vendor::Cpu,
-        0x10de => Vendor::Nvidia,
-        // The second of each pair is what Apple's driver reports.
-        0x1002 | 0x0102_1e00 => Vendor::Amd,
-        0x8086 | 0x0102_4500 => Vendor::Intel,
-        _ => Vendor::Other,
-    };
+    let vendor =
+        if is_cpu { Vendor::Cpu } else { Vendor::of(device.get(cl::CL_DEVICE_VENDOR_ID)?) };
     let kind = match device.is(cl::CL_DEVICE_HOST_UNIFIED_MEMORY) {
         _ if is_cpu => DeviceKind::Cpu,
         Ok(true) => DeviceKind::Integrated,
@@ -190,7 +184,6 @@ fn describe(device: Device, platform: &Arc<Handle>, platform_name: &str) -> Stat
         kind,
         language: language.split(' ').take(3).collect::<Vec<_>>().join(" "),
         driver,
-        // The shader layer's source has not run on any GPU yet.
         policy: Policy::of_device(false),
         memory_bytes: device.get(cl::CL_DEVICE_GLOBAL_MEM_SIZE)?,
         compute_units,

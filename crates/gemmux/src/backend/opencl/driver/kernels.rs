@@ -8,7 +8,7 @@ use opencl_sys::{CL_KERNEL_LOCAL_MEM_SIZE, CL_KERNEL_WORK_GROUP_SIZE, CL_PROGRAM
 use super::Queue;
 use super::api::{self, Handle, Status, call, create, enqueue};
 use super::memory::DeviceBuffer;
-use super::signals::keeping_handlers;
+use crate::backend::shader::signals::keeping_handlers;
 use crate::backend::shader::{Driver, Launch, Program};
 use crate::error::{Error, Result, bail};
 use crate::format::Float;

@@ -6,7 +6,6 @@ mod kernels;
 mod library;
 mod memory;
 mod queue;
-mod signals;
 mod staging_buffer;
 
 use opencl_sys::{

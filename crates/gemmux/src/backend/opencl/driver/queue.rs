@@ -8,11 +8,11 @@ use opencl_sys::{CL_COMPLETE, CL_CONTEXT_PLATFORM, CL_EVENT_COMMAND_EXECUTION_ST
 
 use super::api::{self, Handle, Status, call, code_name, create};
 use super::memory::MemObject;
-use super::signals::keeping_handlers;
 use super::staging_buffer::MappedStagingBuffer;
 use super::{Description, failure};
 use crate::backend::STAGING_BYTES;
 use crate::backend::gpu::{MAX_IDLE_STAGING_BUFFERS, Pool};
+use crate::backend::shader::signals::keeping_handlers;
 use crate::error::{Error, Result, bail};
 use crate::sync::lock;
 

@@ -8,6 +8,27 @@ typedef struct {
     const GLOBAL Input* bias;
 } Output;
 
+// This serves a dialect without erfc. It is the CPU back end's polynomial, whose error is small even
+// relative to the tail.
+#if !defined(NORMAL_CDF)
+#define NORMAL_CDF normal_cdf
+INLINE float4 normal_cdf(float4 x) {
+    const float4 t = 1.0f / (0.25f * fabs(x) + 1.0f);
+    const float4 u = 2.0f * t - 1.0f;
+    float4 series = 2.8960909e-5f * u + 5.2894823e-5f;
+    series = series * u - 3.9442732e-4f;
+    series = series * u - 8.8244004e-4f;
+    series = series * u + 1.8831302e-3f;
+    series = series * u + 0.015101713f;
+    series = series * u + 0.046630551f;
+    series = series * u + 0.096784176f;
+    series = series * u + 0.15197416f;
+    series = series * u + 0.18882128f;
+    const float4 tail = series * t * EXP(-0.5f * x * x);
+    return select(1.0f - tail, tail, x < 0.0f);
+}
+#endif
+
 INLINE Acc4 activate(int activation, Acc4 x) {
     const Acc4 zero = (Acc4)(0);
     if (activation == RELU) return select(x, zero, x < zero);

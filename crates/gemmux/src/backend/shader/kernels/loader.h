@@ -1,29 +1,27 @@
 // The tile kernel's loader. It copies a panel of TILE_K by `width` from global memory into
-// registers (`prefetch_panel`), and later from there into shared memory (`store_panel`).
-//
-// Whatever the operand's layout, a panel in shared memory has one row for each k, and zeros beyond
-// the operand's edges. weights_loader.h makes the same panels.
+// registers, from where `store_panel` later takes it to shared memory.
 
-// A panel has the accumulator's type, unless matrix units take the input as it is. Each row has 16
-// bytes of padding or more, which spreads the writes of a transposing copy over the banks.
-#if STAGES_INPUT
-typedef Input Staged;
-typedef Input4 Staged4;
-#define TO_STAGED(vector) (vector)
-#define PITCH(width) ((width) + 8)
-#else
-typedef Acc Staged;
-typedef Acc4 Staged4;
-#define TO_STAGED widen
-#define PITCH(width) ((width) + 4)
+// A thread loads VECTOR_LEN neighbours at once, which is four unless an earlier file has said otherwise.
+#if VECTOR_LEN == 4
+typedef Input4 Vector;
+#define LOAD_WHOLE_VECTOR(from) LOAD_ALIGNED(Input, from)
+#define LOAD_MASKED_VECTOR load_inputs_masked
 #endif
 
-// The vectors of four elements that a thread copies from a panel.
-#define LOADS(width) ((TILE_K * (width) / 4 + THREADS - 1) / THREADS)
+// The kernels for cooperative matrices are compiled for their operands' layouts.
+#if defined(A_IS_COL_MAJOR)
+#define IS_COL_MAJOR(operand, is_a) ((is_a) ? A_IS_COL_MAJOR : B_IS_COL_MAJOR)
+#else
+#define IS_COL_MAJOR(operand, is_a) ((operand)->is_col_major)
+#endif
+
+// The vectors in a panel, and those of them that a thread copies.
+#define VECTORS(width) (TILE_K * (width) / VECTOR_LEN)
+#define LOADS(width) ((VECTORS(width) + THREADS - 1) / THREADS)
 
 // The distance between a thread's vectors: in columns of a column-major operand, or else in rows.
-#define COLS_APART (THREADS / (TILE_K / 4))
-#define ROWS_APART(width) (THREADS / ((width) / 4))
+#define COLS_APART (THREADS / (TILE_K / VECTOR_LEN))
+#define ROWS_APART(width) (THREADS / ((width) / VECTOR_LEN))
 
 // One thread's state in copying the panels of one operand.
 typedef struct {
@@ -46,11 +44,11 @@ typedef struct {
 
 INLINE Loader start_loader(UNIFORM Params* params, Ids ids, const PRIVATE Coord* coord,
                            UNIFORM Operand* operand, const GLOBAL Input* buffer, Index left,
-                           Index len, const int width) {
-    const int index = index_in_group(ids);
+                           Index len, const int width, const bool is_a) {
+    const int index = index_in_group(ids), down = TILE_K / VECTOR_LEN, along = width / VECTOR_LEN;
     Loader loader;
-    loader.row = operand->is_col_major ? index % (TILE_K / 4) * 4 : index / (width / 4);
-    loader.col = operand->is_col_major ? index / (TILE_K / 4) : index % (width / 4) * 4;
+    loader.row = IS_COL_MAJOR(operand, is_a) ? index % down * VECTOR_LEN : index / along;
+    loader.col = IS_COL_MAJOR(operand, is_a) ? index / down : index % along * VECTOR_LEN;
     loader.cols = at_most(len - left, width);
     const Index row = k_start(params, coord) + loader.row;
     loader.next = buffer + offset_of(operand, coord, row, left + loader.col);
@@ -65,9 +63,9 @@ INLINE void gather_rows(PRIVATE Loader* loader, UNIFORM Params* params, const PR
     loader->next = a + offset_of(operand, coord, coord->first_term + loader->row, 0);
 #pragma unroll
     for (int i = 0; i < LOADS(TILE_M); i++) {
-        const int col = loader->col + (operand->is_col_major ? i * COLS_APART : 0);
+        const int col = loader->col + (IS_COL_MAJOR(operand, true) ? i * COLS_APART : 0);
         const Index source = col < loader->cols ? source_row(params, coord, coord->row + col) : 0;
-        const Index down = operand->is_col_major ? 0 : i * ROWS_APART(TILE_M);
+        const Index down = IS_COL_MAJOR(operand, true) ? 0 : i * ROWS_APART(TILE_M);
         loader->skips[i] = source * operand->col_stride + down * operand->row_stride;
     }
 }
@@ -75,15 +73,15 @@ INLINE void gather_rows(PRIVATE Loader* loader, UNIFORM Params* params, const PR
 
 // Loads from the next panel, of which `rows` lie within k.
 INLINE void prefetch_panel(PRIVATE Loader* loader, UNIFORM Operand* operand, int rows,
-                           PRIVATE Input4* vectors, const int width, const bool is_a) {
-    const bool down = operand->is_col_major;
+                           PRIVATE Vector* vectors, const int width, const bool is_a) {
+    const bool down = IS_COL_MAJOR(operand, is_a);
     const Index apart =
         down ? COLS_APART * operand->col_stride : ROWS_APART(width) * operand->row_stride;
-    const bool all_threads_copy = TILE_K * width / 4 % THREADS == 0;
+    const bool all_threads_copy = VECTORS(width) % THREADS == 0;
     if (all_threads_copy && operand->is_aligned && rows == TILE_K && loader->cols == width) {
 #pragma unroll
         for (int i = 0; i < LOADS(width); i++) {
-            vectors[i] = LOAD_ALIGNED(Input, VECTOR_AT(i));
+            vectors[i] = LOAD_WHOLE_VECTOR(VECTOR_AT(i));
         }
     } else {
         const int rows_left = rows - loader->row, cols_left = loader->cols - loader->col;
@@ -93,31 +91,8 @@ INLINE void prefetch_panel(PRIVATE Loader* loader, UNIFORM Operand* operand, int
             const bool is_inside =
                 down ? i * COLS_APART < cols_left : i * ROWS_APART(width) < rows_left;
             const int count = !is_inside ? 0 : down ? rows_left : cols_left;
-            vectors[i] = load_inputs_masked(VECTOR_AT(i), stride, count, operand->is_aligned);
+            vectors[i] = LOAD_MASKED_VECTOR(VECTOR_AT(i), stride, count, operand->is_aligned);
         }
     }
     loader->next += TILE_K * operand->row_stride;
-}
-
-INLINE void store_panel(const PRIVATE Loader* loader, Ids ids, UNIFORM Operand* operand,
-                        const PRIVATE Input4* vectors, SHARED Staged* panel, const int width) {
-    if (TILE_K * width / 4 < THREADS && index_in_group(ids) >= (size_t)(TILE_K * width / 4)) return;
-    SHARED Staged* first = panel + loader->row * PITCH(width) + loader->col;
-    if (operand->is_col_major) {
-#pragma unroll
-        for (int i = 0; i < LOADS(width); i++) {
-            const Staged4 value = TO_STAGED(vectors[i]);
-            SHARED Staged* to = first + i * COLS_APART;
-            to[0] = value.x;
-            to[PITCH(width)] = value.y;
-            to[2 * PITCH(width)] = value.z;
-            to[3 * PITCH(width)] = value.w;
-        }
-    } else {
-#pragma unroll
-        for (int i = 0; i < LOADS(width); i++) {
-            *(SHARED Staged4*)(first + i * ROWS_APART(width) * PITCH(width)) =
-                TO_STAGED(vectors[i]);
-        }
-    }
 }

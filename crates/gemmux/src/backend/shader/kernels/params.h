@@ -8,7 +8,7 @@
 // The layout of an operand, in elements. A is given transposed, so both A and B have k rows.
 typedef struct {
     Index WIDE(origin), WIDE(row_stride), WIDE(col_stride), WIDE(inner_stride), WIDE(outer_stride);
-    // Whether vectors of four elements go down the columns, instead of along the rows.
+    // Whether vectors go down the columns, instead of along the rows.
     int is_col_major;
     // Whether each vector is contiguous, and aligned for one access.
     int is_aligned;

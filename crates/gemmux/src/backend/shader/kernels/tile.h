@@ -2,69 +2,20 @@
 // of that in registers, as THREAD_VECTORS columns of vectors.
 //
 // Each step of the main loop multiplies two panels of TILE_K terms out of shared memory, while the
-// next two are prefetched into registers. loader.h and a multiply step come before this file.
+// next two are prefetched into registers. The loader and a multiply step come before this file.
 
-#define STAGE_LEN (TILE_K * (PITCH(TILE_M) + PITCH(TILE_N)))
+#define STAGE_LEN (PANEL_LEN(TILE_M, true) + PANEL_LEN(TILE_N, false))
 
 #if QUANTISED
 #define PREFETCH_B(rows) prefetch_weights(&from_b, &params, rows)
-#define STORE_B(panel) store_weights(&from_b, panel)
+#define STORE_B(panel) store_weights(&from_b, &params, panel)
 #else
 #define PREFETCH_B(rows) prefetch_panel(&from_b, &params.b, rows, next_b, TILE_N, false)
-#define STORE_B(panel) store_panel(&from_b, ids, &params.b, next_b, (SHARED Staged*)panel, TILE_N)
+#define STORE_B(panel) store_panel(&from_b, ids, &params.b, next_b, panel, TILE_N, false)
 #endif
 
-// Tiles are numbered down bands of this many rows, so that those that run together share panels in
-// the cache.
-#define BAND 8
-
-INLINE Coord coord_of_tile(UNIFORM Params* params, Ids ids) {
-    Index matrix = group_number(params, ids);
-    Index band = div_mod(&matrix, params->tiles_m * params->tiles_n);
-    Index col = div_mod(&band, BAND * params->tiles_n);
-    const Index row = band * BAND + div_mod(&col, at_most(params->tiles_m - band * BAND, BAND));
-    return coord_in_batch(params, row * TILE_M, col * TILE_N, matrix);
-}
-
-// Whether the whole tile lies outside the triangle that is needed.
-INLINE bool is_unneeded(UNIFORM Params* params, const PRIVATE Coord* coord) {
-    const int down = params->block_rows_log, along = params->block_cols_log;
-    if (params->triangle > 0) return coord->col >> along > (coord->row + TILE_M - 1) >> down;
-    return params->triangle < 0 && coord->row >> down > (coord->col + TILE_N - 1) >> along;
-}
-
-// `row` and `col` are those of the thread's first sum in C.
-INLINE void store_tile(UNIFORM Params* params, const PRIVATE Output* output,
-                       const PRIVATE Coord* coord, Index row, Index col,
-                       PRIVATE Accumulators* acc) {
-    if (only_scales(params)) {
-        const int rows = at_most(params->m - row, TILE_M), cols = at_most(params->n - col, TILE_N);
-        const Index first = offset_in_c(params, coord, row, col);
-#pragma unroll
-        for (int i = 0; i < THREAD_M; i++) {
-            if (row_of_sum(i) >= rows) continue;
-#pragma unroll
-            for (int j = 0; j < THREAD_VECTORS; j++) {
-                const Index offset = first + row_of_sum(i) * params->c.row_stride +
-                                    col_of_sum(j) * params->c.col_stride;
-                store_masked(&params->c, output->c, offset, cols - col_of_sum(j),
-                             output->alpha * acc->sums[j][i]);
-            }
-        }
-        return;
-    }
-#pragma unroll 1
-    for (int i = 0; i < THREAD_M; i++) {
-#pragma unroll
-        for (int j = 0; j < THREAD_VECTORS; j++) {
-            apply_epilogue(params, output, coord, row + row_of_sum(i), col + col_of_sum(j),
-                           shift_out(acc->sums[j], THREAD_M));
-        }
-    }
-}
-
 KERNEL(Input, Input) {
-    SHARED_ARRAY(Staged4, stages, STAGES * STAGE_LEN / 4);
+    SHARED_ARRAY(Staged4, stages, STAGES * STAGE_LEN);
     const Ids ids = THIS_THREAD;
     Coord coord = coord_of_tile(&params, ids);
     find_group(&params, &coord, carry);
@@ -73,22 +24,29 @@ KERNEL(Input, Input) {
     clear_accumulators(&acc);
 
     const Index row_end = ROW_END(&params, &coord);
-    Loader from_a = start_loader(&params, ids, &coord, &params.a, a, coord.row, row_end, TILE_M);
+    Loader from_a =
+        start_loader(&params, ids, &coord, &params.a, a, coord.row, row_end, TILE_M, true);
 #if GROUPED
     gather_rows(&from_a, &params, &coord, a);
 #endif
-    Input4 next_a[LOADS(TILE_M)];
+    Vector next_a[LOADS(TILE_M)];
 #if QUANTISED
     WeightsLoader from_b;
     start_weights(&from_b, &params, ids, &coord, b);
 #else
-    Loader from_b = start_loader(&params, ids, &coord, &params.b, b, coord.col, params.n, TILE_N);
-    Input4 next_b[LOADS(TILE_N)];
+    Loader from_b =
+        start_loader(&params, ids, &coord, &params.b, b, coord.col, params.n, TILE_N, false);
+    Vector next_b[LOADS(TILE_N)];
 #endif
     // An unneeded tile sums no terms. PoCL miscompiles a return before a barrier.
     Index k_left = is_unneeded(&params, &coord) ? 0 : k_len(&params, &coord);
     prefetch_panel(&from_a, &params.a, at_most(k_left, TILE_K), next_a, TILE_M, true);
     PREFETCH_B(at_most(k_left, TILE_K));
+#if defined(EMULATED_F32)
+    // The loop below takes whatever terms this leaves. With none, it adds one step of zeros.
+    emulate(&params, ids, &from_a, &from_b, next_a, next_b, &k_left, (SHARED uint4*)stages, position,
+            &acc);
+#endif
 
 #if BLOCKED_SUM
     Total totals[THREAD_VECTORS * THREAD_M];
@@ -99,8 +57,8 @@ KERNEL(Input, Input) {
     int stage = 0;
     do {
         SHARED Staged4* panel_a = stages + stage;
-        SHARED Staged4* panel_b = panel_a + TILE_K * PITCH(TILE_M) / 4;
-        store_panel(&from_a, ids, &params.a, next_a, (SHARED Staged*)panel_a, TILE_M);
+        SHARED Staged4* panel_b = panel_a + PANEL_LEN(TILE_M, true);
+        store_panel(&from_a, ids, &params.a, next_a, panel_a, TILE_M, true);
         STORE_B(panel_b);
         BARRIER();
         k_left -= TILE_K;
@@ -111,7 +69,7 @@ KERNEL(Input, Input) {
         multiply_step(&acc, position, panel_a, panel_b);
 #if STAGES == 2
         // No thread refills this stage before all have passed the barrier of the next step.
-        stage ^= STAGE_LEN / 4;
+        stage ^= STAGE_LEN;
 #else
         BARRIER();
 #endif

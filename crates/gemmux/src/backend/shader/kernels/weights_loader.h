@@ -1,5 +1,5 @@
 // The tile kernel's loader for a quantised B whose columns are not permuted. It leaves the same
-// panels in shared memory as loader.h does.
+// panels in shared memory as panel.h does.
 //
 // A thread decodes one quad of four rows of the weights, which is 4 by 4 of a panel. Neighbouring
 // threads take neighbouring rows.
@@ -43,7 +43,8 @@ INLINE void prefetch_weights(PRIVATE WeightsLoader* loader, UNIFORM Params* para
     }
 }
 
-INLINE void store_weights(const PRIVATE WeightsLoader* loader, SHARED Acc4* panel) {
+INLINE void store_weights(const PRIVATE WeightsLoader* loader, UNIFORM Params* params,
+                          SHARED Acc4* panel) {
     if (loader->row >= TILE_K) return;
 #pragma unroll
     for (int i = 0; i < 4; i++) {

@@ -64,6 +64,7 @@ pub(super) struct Access {
     batch_stride: fn(&BatchAxis) -> isize,
     alignment: usize,
     is_col_major: bool,
+    vector_len: usize,
 }
 
 impl Access {
@@ -73,29 +74,41 @@ impl Access {
         let decodes_in_registers =
             matches!(method, Method::Gemv { .. }) && problem.quantised[1].is_some();
         let (a, goes_along_k) = (a.transposed(), method.tile()[0] == 1 || decodes_in_registers);
-        let access = |matrix, dtype, batch_stride, alignment, is_col_major| Self {
+        let (layout, vector_len) = match method.cooperative() {
+            Some(it) => (it.col_major, it.vector_len()),
+            None => ([goes_along_k || is_col_major(a), is_col_major(b)], 4),
+        };
+        let access = |matrix, batch_stride, alignment, is_col_major| Self {
             matrix,
-            dtype,
+            dtype: input,
             batch_stride,
             alignment,
             is_col_major,
+            vector_len,
         };
         [
-            access(a, input, |axis| axis.a, alignment.a, goes_along_k || is_col_major(a)),
-            access(b, input, |axis| axis.b, alignment.b, is_col_major(b)),
-            access(c, output, |axis| axis.c, alignment.c, false),
+            access(a, |axis| axis.a, alignment.a, layout[0]),
+            access(b, |axis| axis.b, alignment.b, layout[1]),
+            Self { dtype: output, vector_len: 4, ..access(c, |axis| axis.c, alignment.c, false) },
         ]
     }
 
     /// A problem doesn't know the alignment of its bias, so none is assumed.
     fn of_bias(Bias { dtype, matrix }: Bias) -> Self {
-        Self { matrix, dtype, batch_stride: |axis| axis.bias, alignment: 1, is_col_major: false }
+        Self {
+            matrix,
+            dtype,
+            batch_stride: |axis| axis.bias,
+            alignment: 1,
+            is_col_major: false,
+            vector_len: 4,
+        }
     }
 
-    /// Whether each vector of four is contiguous, and aligned for one access.
+    /// Whether each vector is contiguous, and aligned for one access.
     pub fn is_aligned(&self, problem: &Problem) -> bool {
         let stored = if self.is_col_major { self.matrix.transposed() } else { self.matrix };
-        let access_bytes = Alignment::MAX.min(4 * self.dtype.size());
+        let access_bytes = Alignment::MAX.min(self.vector_len * self.dtype.size());
         let batch_strides = problem.batch.axes().iter().map(self.batch_stride);
         let keeps_alignment =
             |stride: isize| stride.unsigned_abs().is_multiple_of(access_bytes / self.dtype.size());

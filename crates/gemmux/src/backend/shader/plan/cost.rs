@@ -5,7 +5,7 @@ use super::{Plan, tiles};
 use crate::backend::gpu::waves;
 use crate::backend::ranking::cost_constants;
 use crate::backend::shader::params::{Access, is_col_major, sums_per_part};
-use crate::backend::shader::{Hardware, Method, Program};
+use crate::backend::shader::{Cooperative, Elements, Hardware, Method, Program};
 use crate::format::Float;
 use crate::problem::Epilogue;
 
@@ -38,6 +38,14 @@ cost_constants! {
         /// A partial sum is written and read, by kernels that don't reach the memory's full speed.
         partial_sum_traffic: 3.3,
         cache_over_memory_bandwidth: 2.6,
+        /// A thread's share of 16 bytes in the load of a cooperative matrix.
+        matrix_load: 4.0,
+        /// A thread copies 16 bytes into a panel for cooperative matrices.
+        matrix_copy: 16.0,
+        /// Four sums pass through shared memory after the last step.
+        matrix_spill: 10.0,
+        /// Emulation splits four values into their parts.
+        matrix_split: 40.0,
     }
 }
 
@@ -49,7 +57,7 @@ const DECODE: f64 = 20.0;
 
 /// The workgroups that one core runs at a time.
 pub(super) fn occupancy(hardware: &Hardware, program: Program) -> usize {
-    let registers = program.method.thread_sums() * program.acc_words() + OTHER_REGISTERS;
+    let registers = program.sum_words() + OTHER_REGISTERS;
     let by_registers = hardware.core.registers / (program.threads * registers);
     by_registers.min(hardware.core.shared_bytes / program.shared_bytes().max(1)).max(1)
 }
@@ -63,15 +71,41 @@ fn rereads(plan: &Plan) -> f64 {
 }
 
 impl CostModel {
-    /// The instructions that one thread issues over `steps` along k.
-    fn instructions(&self, hardware: &Hardware, plan: &Plan, steps: f64) -> f64 {
-        let (problem, program, method) = (&*plan.problem, plan.program, plan.program.method);
-        let ([m, n, _], k) = (method.tile(), program.step());
-        let [a, b, c] = Access::of_operands(problem, method);
-        let (shared_loads, global_loads) = match method {
+    /// The instructions of one thread in a step on cooperative matrices. `masking` is what each load
+    /// of A and of B pays for edges and misalignment.
+    fn cooperative_step(
+        &self,
+        hardware: &Hardware,
+        plan: &Plan,
+        it: Cooperative,
+        masking: [f64; 2],
+    ) -> f64 {
+        let (program, [down, along, _]) = (plan.program, it.subgroups.map(|len| len as f64));
+        let [m, n, k] = program.method.tile().map(|len| len as f64);
+        let (products, bytes) = match it.elements {
+            Elements::F16 | Elements::Bf16 => (1.0, 2.0),
+            Elements::Int8 => (0.5, 1.0),
+            Elements::EmulatedF32 => (3.0, 4.0),
+        };
+        let copy = |masking: f64| match it.elements {
+            Elements::EmulatedF32 => self.matrix_copy + self.matrix_split + masking,
+            _ => self.matrix_copy + 2.0 * masking,
+        };
+        let decodes = program.decoding.is_some() && it.takes_halves();
+        let of_b = if decodes { 2.0 * DECODE } else { copy(masking[1]) };
+        let of_vectors =
+            self.matrix_load * (m * along + n * down) + m * copy(masking[0]) + n * of_b;
+        k * (products * m * n / hardware.matrix_speed + of_vectors * bytes / 16.0)
+            / program.threads as f64
+    }
+
+    /// The same on any other units.
+    fn plain_step(&self, hardware: &Hardware, program: Program, masking: [f64; 2]) -> f64 {
+        let ([m, n, _], k) = (program.method.tile(), program.step());
+        let (shared_loads, global_loads) = match program.method {
             Method::Tile(tile) => (
                 // The 32 threads of a subgroup share the load of each 8x8 matrix.
-                match tile.uses_matrix_units {
+                match program.method.uses_matrix_units() {
                     true => k * (tile.thread_m + tile.thread_n / 2) / 16,
                     false => k * (tile.thread_m + tile.thread_n) / 4,
                 },
@@ -79,19 +113,30 @@ impl CostModel {
             ),
             _ => (0, [m, n].map(|width| k * width / 4)),
         };
-        let global_load = |operand: &Access, width: usize| {
+        let [load_of_a, load_of_b] = masking.map(|masking| self.global_load + masking);
+        let load_of_b = if program.decoding.is_some() { DECODE } else { load_of_b };
+        let multiply_add = if program.input == Float::F64 { hardware.f64_cost } else { 1.0 };
+        multiply_add * (k * program.method.thread_sums()) as f64
+            + self.shared_load * (program.acc_words() * shared_loads) as f64
+            + global_loads[0] as f64 * load_of_a
+            + global_loads[1] as f64 * load_of_b
+    }
+
+    /// The instructions that one thread issues over `steps` along k.
+    fn instructions(&self, hardware: &Hardware, plan: &Plan, steps: f64) -> f64 {
+        let (problem, method) = (&*plan.problem, plan.program.method);
+        let ([m, n, _], [a, b, c]) = (method.tile(), Access::of_operands(problem, method));
+        let masking = [(a, m), (b, n)].map(|(operand, width)| {
             let len = operand.matrix.cols;
             let whole_share = (len / width) as f64 / len.div_ceil(width) as f64;
             let unmasked_share = if operand.is_aligned(problem) { whole_share } else { 0.0 };
-            self.global_load + self.masked_load * (1.0 - unmasked_share)
+            self.masked_load * (1.0 - unmasked_share)
+        });
+        let (work, spill) = match method.cooperative() {
+            Some(it) => (self.cooperative_step(hardware, plan, it, masking), self.matrix_spill),
+            None => (self.plain_step(hardware, plan.program, masking), 0.0),
         };
-        let load_of_b = if program.decoding.is_some() { DECODE } else { global_load(&b, n) };
-        let multiply_add = if program.input == Float::F64 { hardware.f64_cost } else { 1.0 };
-        let step = self.step
-            + multiply_add * (k * method.thread_sums()) as f64
-            + self.shared_load * (program.acc_words() * shared_loads) as f64
-            + global_loads[0] as f64 * global_load(&a, m)
-            + global_loads[1] as f64 * load_of_b;
+        let step = self.step + work;
 
         let is_split = plan.split.is_some();
         let only_scales = is_split || problem.epilogue == Epilogue::default();
@@ -102,7 +147,9 @@ impl CostModel {
             true => self.store + self.masked_store,
             false => self.store + self.scattered_store,
         };
-        self.prologue + steps * step + (method.thread_sums() / 4) as f64 * (epilogue + store)
+        self.prologue
+            + steps * step
+            + (method.thread_sums() / 4) as f64 * (spill + epilogue + store)
     }
 
     /// The bytes that cross to and from memory, and those that tiles read from the last cache.

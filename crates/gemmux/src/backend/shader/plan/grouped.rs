@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
-use super::{CostModel, MAX_PASSES_OVER_B, Plan, tile, weights};
+use super::{CostModel, MAX_PASSES_OVER_B, Plan, layout_of, tile, weights};
 use crate::backend::Candidate;
 use crate::backend::ranking::{Catalogue, CostConstants};
 use crate::backend::shader::weights::Decoding;
-use crate::backend::shader::{Hardware, Method, Program};
-use crate::problem::{Batch, BatchAxis, Grouped, GroupedAxis, Groups, Precision, Problem, Role};
+use crate::backend::shader::{Hardware, Method, Program, Units};
+use crate::problem::{Batch, BatchAxis, Grouped, GroupedAxis, Groups, Problem, Role};
 
 /// Each is compiled apart from its plain form, so there are only a few.
 const METHODS: [Method; 3] = [tile(128, 128, 8, 8), tile(32, 128, 8, 4), Method::Gemv { rows: 1 }];
@@ -36,23 +36,31 @@ fn even_groups(problem: &Problem, groups: &Groups) -> Problem {
 impl Hardware {
     /// The methods that some grouped product may get.
     pub fn grouped_methods(&self) -> impl Iterator<Item = Method> {
-        // These are the first tile of matrix units, and the one that has a loader for weights.
-        let tiles = self.matrix_tiles.iter().enumerate();
-        let tiles = tiles.filter(|(index, tile)| *index == 0 || tile.m < tile.n);
+        // These are a square tile of matrix units, and those that have a loader for weights.
+        let tiles =
+            self.matrix_tiles.iter().enumerate().filter(|&(index, &tile)| match tile.units {
+                Units::Cooperative(it) => {
+                    it.takes_halves() && (tile.m == tile.n || it.decodes_weights(tile))
+                }
+                Units::Own | Units::Fma => index == 0 || tile.m < tile.n,
+            });
         tiles.map(|(_, &tile)| Method::Tile(tile)).chain(METHODS)
     }
 
     fn grouped_plan(&self, method: Method, problem: &Problem, groups: &Groups) -> Option<Plan> {
-        let has_units = !self.matrix_tiles.is_empty() && problem.precision != Precision::Strict;
+        let has_units = self.has_sequential_matrices(problem);
         let is_allowed = match method {
             _ if problem.is_invariant => self.keeps_the_order(method, problem),
-            Method::Tile(tile) => tile.uses_matrix_units == has_units,
+            Method::Tile(_) => method.uses_matrix_units() == has_units,
             _ => true,
         };
         let mut one_tile = problem.clone();
         [one_tile.a.rows, one_tile.c.rows] = [method.tile()[0]; 2];
         let reads_b = problem.is_native(Role::B) || weights::suits(method, &one_tile);
         let decoding = problem.quantised[1].map(|it| Decoding::of(it.layout));
+        // Each of a group's rows is found by itself, so its vectors go along k.
+        let [a, b] = layout_of(problem);
+        let method = method.with_layout([a || groups.axis == GroupedAxis::Rows, b]);
         let program = Program { decoding, is_grouped: true, ..self.fit(method, problem.input)? };
         let even = Arc::new(even_groups(problem, groups));
         let lanes = self.lanes(program, &even);

@@ -14,7 +14,7 @@ pub(crate) use limit::LaunchLimit;
 use super::params::{is_col_major, sums_per_part};
 use super::program::BLOCK_TERMS;
 use super::weights::Decoding;
-use super::{Hardware, Method, Program, Tile};
+use super::{Elements, Hardware, Method, Program, Tile, Units};
 use crate::backend::SumOrder;
 use crate::backend::gpu::SplitK;
 use crate::backend::ranking::Catalogue;
@@ -22,7 +22,7 @@ use crate::format::Float;
 use crate::problem::{Precision, Problem};
 
 const fn tile(m: usize, n: usize, thread_m: usize, thread_n: usize) -> Method {
-    Method::Tile(Tile { m, n, k: 16, thread_m, thread_n, uses_matrix_units: false })
+    Method::Tile(Tile { m, n, k: 16, thread_m, thread_n, units: Units::Fma })
 }
 
 /// No tile is taller than wide, because a product with few columns is transposed.
@@ -50,7 +50,10 @@ const MAX_PASSES_OVER_B: usize = 4;
 const MAX_TILE_WASTE: usize = 32;
 const SHORT_K: usize = 256;
 
-/// Of the matrix tiles, only those up to this area are offered with split-K, as in MLX.
+/// Below this k, the error of emulated f32 would be above that of a plain sum.
+const MIN_EMULATED_K: usize = 256;
+
+/// Of a back end's own matrix tiles, only those up to this area are offered with split-K, as in MLX.
 const MAX_SPLIT_MATRIX_TILE: usize = 32 * 32;
 
 /// An invariant product takes matrix units if both sides of B are this long.
@@ -138,7 +141,10 @@ impl Plan {
         // Blocked summation slows the largest tiles by an eighth, so they start on it later.
         let is_largest = self.split.is_none() && self.program.method.thread_sums() >= 64;
         let longest = BLOCK_TERMS * if is_largest { 4 } else { self.k_lanes() };
-        self.program.sums_in_blocks = self.part_len() > longest || self.problem.is_invariant;
+        // Sums of integers are exact.
+        let is_exact = self.program.method.elements() == Some(Elements::Int8);
+        self.program.sums_in_blocks =
+            (self.part_len() > longest && !is_exact) || self.problem.is_invariant;
         self
     }
 }
@@ -155,7 +161,9 @@ fn should_transpose(method: Method, problem: &Problem) -> bool {
     let [rows, cols, _] = method.tile();
     let (m, n) = (problem.m(), problem.n());
     match method {
-        _ if problem.quantised != [None; 2] => problem.quantised[0].is_some(),
+        _ if problem.quantised[0].is_some() != problem.quantised[1].is_some() => {
+            problem.quantised[0].is_some()
+        }
         Method::Gemv { .. } => m > n,
         Method::Tile(_) if n < cols && rows < cols && m > n => true,
         Method::Tile(_) if m < cols && rows < cols && m < n => false,
@@ -171,17 +179,37 @@ fn suits(method: Method, problem: &Problem) -> bool {
     match method {
         // Vendors don't say how their matrix units round.
         _ if method.uses_matrix_units() && problem.precision == Precision::Strict => false,
+        _ if method.elements() == Some(Elements::Int8) => weights::suits_int8(problem),
         _ if problem.quantised != [None; 2] => weights::suits(method, problem),
-        Method::Tile(tile) if tile.uses_matrix_units && problem.is_invariant => true,
+        _ if method.elements() == Some(Elements::EmulatedF32) && problem.k() < MIN_EMULATED_K => {
+            false
+        }
+        _ if method.uses_matrix_units() && problem.is_invariant => true,
         Method::Tile(_) => is_short || used * MAX_TILE_WASTE > rows * cols,
         Method::Gemv { .. } => problem.m() <= MAX_PASSES_OVER_B * rows && problem.k() > 4,
         _ => true,
     }
 }
 
+/// Whether A and B are best read along k, as quantised ones always are.
+fn layout_of(problem: &Problem) -> [bool; 2] {
+    let matrices = [problem.a.transposed(), problem.b];
+    [0, 1].map(|side| problem.quantised[side].is_some() || is_col_major(matrices[side]))
+}
+
+/// Whether each element has one sum, which takes the terms in the order of k.
+fn is_sequential(method: Method) -> bool {
+    !matches!(method, Method::Gemv { .. })
+        && method.cooperative().is_none_or(|it| it.is_sequential())
+}
+
 fn can_split(method: Method) -> bool {
     match method {
-        Method::Tile(tile) => !tile.uses_matrix_units || tile.m * tile.n <= MAX_SPLIT_MATRIX_TILE,
+        Method::Tile(tile) => match tile.units {
+            Units::Fma => true,
+            Units::Own => tile.m * tile.n <= MAX_SPLIT_MATRIX_TILE,
+            Units::Cooperative(it) => it.elements != Elements::Int8,
+        },
         _ => matches!(method, Method::Gemv { .. }),
     }
 }
@@ -193,7 +221,7 @@ impl Hardware {
         let threads = GROUP_THREADS.min(1 << self.max_group_threads.ilog2());
         let variants = [1, 2].map(|divisor| {
             let (method, threads) = match method {
-                Method::Tile(tile) if tile.uses_matrix_units => (method, tile.threads()),
+                Method::Tile(tile) if tile.units != Units::Fma => (method, tile.threads()),
                 Method::Tile(tile) => {
                     (Method::Tile(Tile { k: tile.k / divisor, ..tile }), tile.threads())
                 }
@@ -209,8 +237,9 @@ impl Hardware {
             }
         });
         variants.into_iter().find(|program| {
-            let acc_words = method.thread_sums() * program.acc_words();
-            (method.uses_matrix_units() || acc_words <= self.core.thread_acc_words)
+            let is_own = matches!(method, Method::Tile(Tile { units: Units::Own, .. }));
+            method.elements().is_none_or(|it| it.input() == input)
+                && (is_own || program.sum_words() <= self.core.thread_acc_words)
                 && program.threads <= self.max_group_threads
                 && program.shared_bytes() <= self.max_shared_bytes
         })
@@ -234,24 +263,35 @@ impl Hardware {
         self.lanes_to_fill(tiles(program.method, problem), steps, bounds)
     }
 
+    /// Whether the problem may use matrix units that add each element's terms in the order of k.
+    fn has_sequential_matrices(&self, problem: &Problem) -> bool {
+        let serves = |method| is_sequential(method) && self.fit(method, problem.input).is_some();
+        problem.precision != Precision::Strict
+            && self.matrix_tiles.iter().copied().map(Method::Tile).any(serves)
+    }
+
     /// Whether the method has the order of invariant products: one sum for each element, on matrix
     /// units if B fills them.
     fn keeps_the_order(&self, method: Method, problem: &Problem) -> bool {
-        let needs_matrix_units = !self.matrix_tiles.is_empty()
-            && problem.precision != Precision::Strict
+        let needs_matrix_units = self.has_sequential_matrices(problem)
             && problem.n().min(problem.k()) >= MIN_INVARIANT_MATRIX_SIDE;
-        !matches!(method, Method::Gemv { .. }) && method.uses_matrix_units() == needs_matrix_units
+        is_sequential(method) && method.uses_matrix_units() == needs_matrix_units
     }
 
     /// The method's plan without split-K, if it suits the problem.
     pub fn unsplit_plan(&self, method: Method, problem: &Problem) -> Option<Plan> {
+        let program = self.fit(method, problem.input)?;
         if problem.is_invariant && !self.keeps_the_order(method, problem) {
             return None;
         }
         let decoding = problem.quantised.iter().flatten().next().map(|it| Decoding::of(it.layout));
-        let program = Program { decoding, ..self.fit(method, problem.input)? };
         let is_transposed = should_transpose(method, problem);
         let problem = if is_transposed { problem.transposed() } else { problem.clone() };
+        let program = Program {
+            decoding,
+            method: program.method.with_layout(layout_of(&problem)),
+            ..program
+        };
         suits(method, &problem).then(|| {
             let (lanes, problem) = (self.lanes(program, &problem), Arc::new(problem));
             Plan { problem, is_transposed, program, lanes, split: None }.with_blocked_sum_if_long()
@@ -295,7 +335,8 @@ impl Catalogue for Hardware {
 
     fn kernels(&self) -> impl Iterator<Item = KernelName> {
         // No type asks less of a device than f32.
-        let fits = |method| self.fit(method, Float::F32).is_some();
+        let input = |method: Method| method.elements().map_or(Float::F32, Elements::input);
+        let fits = move |method| self.fit(method, input(method)).is_some();
         let methods = self.matrix_tiles.iter().copied().map(Method::Tile).chain(METHODS);
         let names = methods
             .filter(move |&method| fits(method))
@@ -304,10 +345,16 @@ impl Catalogue for Hardware {
     }
 
     fn configs(&self, kernel: KernelName, problem: &Problem) -> impl IntoIterator<Item = Plan> {
-        match self.unsplit_plan(kernel.method, problem) {
+        let mut plans = match self.unsplit_plan(kernel.method, problem) {
             Some(plan) if kernel.is_split => self.split_plans(plan),
             plan => Vec::from_iter(plan),
-        }
+        };
+        // Emulation would have to start again in each block.
+        let is_emulated = kernel.method.elements() == Some(Elements::EmulatedF32);
+        plans.retain(|plan| {
+            !is_emulated || (!plan.program.sums_in_blocks && plan.part_len() >= MIN_EMULATED_K)
+        });
+        plans
     }
 
     fn seconds(&self, plan: &Plan, _: &Problem, model: &CostModel) -> f64 {
@@ -320,6 +367,7 @@ impl Catalogue for Hardware {
 
     fn sum_order(&self, plan: &Plan, _: &Problem) -> SumOrder {
         let arithmetic = match plan.program.method {
+            method if method.elements() == Some(Elements::EmulatedF32) => "matrix units, 3 x f16",
             method if method.uses_matrix_units() => "matrix units",
             // Each lane also adds up its own blocks before the lanes are added.
             Method::Gemv { .. } if plan.program.decoding.is_some() => "fma, 32 terms a turn",
@@ -327,7 +375,7 @@ impl Catalogue for Hardware {
             _ => "fma",
         };
         SumOrder {
-            lanes: plan.k_lanes(),
+            lanes: plan.program.method.cooperative().map_or(plan.k_lanes(), |it| it.subgroups[2]),
             block_len: plan.program.sums_in_blocks.then(|| BLOCK_TERMS * plan.k_lanes()),
             part_len: plan.split.map(|_| plan.part_len()),
             part_lanes: plan.split.map_or(1, |split| split.reduce_lanes),

@@ -1,8 +1,12 @@
 //! Checks that each back end runs on its own devices.
 
+mod programs;
 mod weights;
 
-pub(crate) use weights::{dequantises_every_encoding, multiplies_by_weights, product_by_weights};
+pub(crate) use programs::every_program;
+pub(crate) use weights::{
+    dequantises_every_encoding, multiplies_by_weights, product_by_weights, product_of_codes,
+};
 
 use crate::backend::{Address, Backend};
 use crate::format::{Conversion, DType};

@@ -45,6 +45,14 @@ pub(crate) fn product_by_weights(format: WeightFormat, sizes: [usize; 3]) -> Pro
     problem_of(example, Float::F16, sizes)
 }
 
+/// A product of two int8 operands with one scale for each row.
+pub(crate) fn product_of_codes([m, n, k]: [usize; 3]) -> Problem {
+    let example = (WeightFormat::Int8, Encoding::usual(WeightFormat::Int8), false);
+    let problem = problem_of(example, Float::F32, [m, n, k]);
+    let a = Matrix { rows: m, ..problem.b.transposed() };
+    Problem { a, quantised: [problem.quantised[1]; 2], ..problem }
+}
+
 /// Weights whose codes and scales are any bits, so that some are subnormal, Inf or NaN.
 fn any_bits(example: Example, shape: &[usize], random: &mut fastrand::Rng) -> Vec<u8> {
     if example.1.codes == Codes::Bf16In12 {

@@ -1,0 +1,161 @@
+//! The tiles for cooperative matrices, which are fitted to whatever shapes and subgroups a device has.
+
+use gemmux_quantised::UNIT;
+
+use super::{Tile, Units};
+use crate::format::Float;
+
+const VECTOR_BYTES: usize = 16;
+
+/// What the matrix units multiply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Elements {
+    F16,
+    Bf16,
+    /// The codes of two quantised operands.
+    Int8,
+    /// Two `f16` parts of each `f32`.
+    EmulatedF32,
+}
+
+/// The sizes of kernels/cooperative/matrices.h.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Cooperative {
+    pub elements: Elements,
+    /// The m, n and k of one multiplication.
+    pub shape: [usize; 3],
+    /// The grid of subgroups along m, n and k.
+    pub subgroups: [usize; 3],
+    pub stages: usize,
+    /// Whether the panels of A and B run along k. A plan sets this from its operands.
+    pub col_major: [bool; 2],
+}
+
+/// Each has a tile's sizes, its threads and its stages. No tile is taller than wide.
+const HALF_TILES: &[([usize; 3], usize, usize)] = &[
+    ([128, 256, 32], 256, 1),
+    ([128, 128, 32], 128, 2),
+    ([128, 128, 32], 256, 2),
+    ([64, 128, 32], 128, 2),
+    ([64, 64, 64], 256, 1),
+    ([32, 128, 128], 128, 1),
+    ([16, 64, 128], 128, 1),
+    ([16, 32, 256], 128, 1),
+    ([16, 64, 256], 128, 1),
+    ([16, 32, 256], 64, 1),
+];
+
+/// Each thread copies 64 codes of each operand.
+const INT8_TILES: &[([usize; 3], usize, usize)] =
+    &[([128, 128, 64], 128, 2), ([64, 64, 64], 64, 1)];
+
+/// These are tiles of kernels/fma.h too, which takes over where the guard fails.
+const EMULATING_TILES: &[([usize; 3], usize, usize)] =
+    &[([128, 128, 16], 256, 2), ([64, 64, 16], 128, 2)];
+
+impl Elements {
+    /// The type of the products that they serve.
+    pub fn input(self) -> Float {
+        match self {
+            Self::F16 => Float::F16,
+            Self::Bf16 => Float::Bf16,
+            Self::Int8 | Self::EmulatedF32 => Float::F32,
+        }
+    }
+
+    /// The tiles that matrices of this shape divide.
+    #[allow(dead_code, reason = "only Vulkan has cooperative matrices")]
+    pub fn tiles(self, shape: [usize; 3], subgroup_threads: usize) -> impl Iterator<Item = Tile> {
+        let table = match self {
+            Self::F16 | Self::Bf16 => HALF_TILES,
+            Self::Int8 => INT8_TILES,
+            Self::EmulatedF32 => EMULATING_TILES,
+        };
+        table.iter().filter_map(move |&(sizes @ [m, n, k], threads, stages)| {
+            let subgroups = grid_of_subgroups(sizes, shape, threads / subgroup_threads)?;
+            let cooperative =
+                Cooperative { elements: self, shape, subgroups, stages, col_major: [true; 2] };
+            let thread_m = if self == Self::EmulatedF32 { 8 } else { m * n / 4 / threads };
+            let (thread_n, units) = (m * n / threads / thread_m, Units::Cooperative(cooperative));
+            // Each pass of sums through shared memory must have a whole number for every thread.
+            let spills_evenly = match self {
+                Self::EmulatedF32 => {
+                    subgroups[2] == 1 && (m / 2).is_multiple_of(subgroups[0] * shape[0])
+                }
+                _ => (subgroups[0] * shape[0] * n / 4).is_multiple_of(threads),
+            };
+            spills_evenly.then_some(Tile { m, n, k, thread_m, thread_n, units })
+        })
+    }
+}
+
+/// Halves the longer side of a subgroup's share until there are `count` of them, because a square
+/// needs the fewest loads. Where neither side can be halved, the subgroups slice k.
+fn grid_of_subgroups(mut share: [usize; 3], shape: [usize; 3], count: usize) -> Option<[usize; 3]> {
+    let mut grid = [1; 3];
+    for _ in 0..count.checked_ilog2()? {
+        let axis =
+            (0..2).filter(|&it| share[it] > shape[it]).max_by_key(|&it| share[it]).unwrap_or(2);
+        (share[axis], grid[axis]) = (share[axis] / 2, grid[axis] * 2);
+    }
+    (0..3).all(|axis| share[axis] >= shape[axis]).then_some(grid)
+}
+
+impl Cooperative {
+    /// The elements that a thread loads at once.
+    pub fn vector_len(&self) -> usize {
+        if self.takes_halves() { 8 } else { 4 }
+    }
+
+    pub fn takes_halves(&self) -> bool {
+        matches!(self.elements, Elements::F16 | Elements::Bf16)
+    }
+
+    /// Whether it adds the terms of each element in one sum, in the order of k.
+    pub fn is_sequential(&self) -> bool {
+        self.takes_halves() && self.subgroups[2] == 1
+    }
+
+    /// Whether each thread has one unit of four rows, as kernels/cooperative/weights.h needs.
+    pub fn decodes_weights(&self, tile: Tile) -> bool {
+        self.takes_halves() && tile.k * tile.n == 4 * UNIT * tile.threads()
+    }
+
+    /// The elements in each vector of a panel.
+    fn terms_in_vector(&self) -> usize {
+        if self.elements == Elements::Int8 { self.shape[2].min(VECTOR_BYTES) } else { 8 }
+    }
+
+    /// It is the same for every layout, so that no layout loses a tile.
+    pub fn shared_bytes(&self, Tile { m, n, k, .. }: Tile) -> usize {
+        let (is_emulated, terms) = (self.elements == Elements::EmulatedF32, self.terms_in_vector());
+        let parts = 1 + usize::from(is_emulated);
+        let panel = |width: usize| parts * width * k / terms + width.max(k);
+        let stages = self.stages * (panel(m) + panel(n)) + usize::from(is_emulated);
+        let [down, _, slices] = self.subgroups;
+        let spilled_rows = if is_emulated { m / 2 } else { slices * down * self.shape[0] };
+        VECTOR_BYTES * stages.max(spilled_rows * (n / 4 + 1))
+    }
+
+    /// The definitions that the files in kernels/cooperative need.
+    pub fn defines(&self) -> Vec<String> {
+        let (own, element, sum) = match self.elements {
+            Elements::F16 => (format!("STAGES {}", self.stages), "half", "float"),
+            Elements::Bf16 => (format!("STAGES {}", self.stages), "bfloat", "float"),
+            Elements::Int8 => (format!("STAGES {}\n#define INT8", self.stages), "char", "int"),
+            Elements::EmulatedF32 => ("EMULATED_F32".into(), "half", "float"),
+        };
+        let sizes = ["MATRIX_M", "MATRIX_N", "MATRIX_K", "SUBGROUPS_M", "SUBGROUPS_N", "SLICES"]
+            .into_iter()
+            .zip(self.shape.into_iter().chain(self.subgroups))
+            .chain(
+                ["A_IS_COL_MAJOR", "B_IS_COL_MAJOR"]
+                    .into_iter()
+                    .zip(self.col_major.map(usize::from)),
+            )
+            .chain([("TERMS_IN_VECTOR", self.terms_in_vector())]);
+        let types =
+            [own, format!("ELEMENT {element}"), format!("SUM {sum}"), format!("SUM_VECTOR {sum}4")];
+        sizes.map(|(name, value)| format!("{name} {value}")).chain(types).collect()
+    }
+}

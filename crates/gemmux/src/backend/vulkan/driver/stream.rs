@@ -1,0 +1,193 @@
+//! An in-order stream of commands. A submission costs the host more than a short kernel takes, so
+//! commands are gathered into batches.
+
+use std::sync::{Arc, Mutex};
+
+use ash::prelude::VkResult;
+use ash::vk;
+
+use super::gpu::Gpu;
+use crate::error::Result;
+use crate::sync::lock;
+
+/// The batches that may be under way, and the commands in each.
+const BATCHES: usize = 32;
+const BATCH_LEN: usize = 32;
+
+/// Each command has one of this many slots to itself until it has run.
+pub(super) const SLOTS: usize = BATCHES * BATCH_LEN;
+
+/// A batch is submitted once its commands are predicted to take this long.
+const BATCH_SECONDS: f64 = 200e-6;
+
+pub(super) struct Stream {
+    pub gpu: Arc<Gpu>,
+    queue: vk::Queue,
+    /// The stages in which its commands run.
+    stages: vk::PipelineStageFlags,
+    pool: vk::CommandPool,
+    /// It counts the batches that have run.
+    timeline: vk::Semaphore,
+    /// This lock also guards the queue and the pool.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    batches: Vec<vk::CommandBuffer>,
+    submitted: u64,
+    /// The commands in the open batch, and their predicted time.
+    len: usize,
+    seconds: f64,
+    /// A failure is never cleared, because the commands that it lost came before all later ones.
+    failure: Option<vk::Result>,
+}
+
+impl State {
+    fn open_batch(&self) -> usize {
+        self.submitted as usize % BATCHES
+    }
+}
+
+impl Stream {
+    pub fn new(gpu: &Arc<Gpu>, family: u32, stages: vk::PipelineStageFlags) -> Result<Arc<Self>> {
+        let (device, failed) = (&gpu.device, gpu.failed("start"));
+        let pool = vk::CommandPoolCreateInfo::default()
+            .queue_family_index(family)
+            .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER);
+        let mut timeline =
+            vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
+        let timeline = vk::SemaphoreCreateInfo::default().push_next(&mut timeline);
+        // SAFETY: the device has one queue of this family, which no other stream takes.
+        unsafe {
+            let (gpu, queue) = (Arc::clone(gpu), device.get_device_queue(family, 0));
+            let (state, null) = (Mutex::default(), Default::default());
+            let mut stream =
+                Self { gpu, queue, stages, pool: null, timeline: vk::Semaphore::null(), state };
+            stream.pool = device.create_command_pool(&pool, None).map_err(failed)?;
+            stream.timeline = device.create_semaphore(&timeline, None).map_err(failed)?;
+            let batches = vk::CommandBufferAllocateInfo::default()
+                .command_pool(stream.pool)
+                .command_buffer_count(BATCHES as u32);
+            lock(&stream.state).batches =
+                device.allocate_command_buffers(&batches).map_err(failed)?;
+            Ok(Arc::new(stream))
+        }
+    }
+
+    /// Runs a step with the lock held, unless the stream has failed.
+    fn step<T>(&self, work: impl FnOnce(&mut State) -> VkResult<T>) -> Result<T> {
+        let mut state = lock(&self.state);
+        let outcome = state.failure.map_or_else(|| work(&mut state), Err);
+        state.failure = outcome.as_ref().err().copied();
+        outcome.map_err(self.gpu.failed("run queued work"))
+    }
+
+    /// Has `record` add one command after all earlier ones, given the batch and the command's slot.
+    pub fn record(
+        &self,
+        seconds: f64,
+        record: impl FnOnce(vk::CommandBuffer, usize),
+    ) -> Result<()> {
+        self.step(|state| {
+            let batch = state.batches[state.open_batch()];
+            if state.len == 0 {
+                self.block_until((state.submitted + 1).saturating_sub(BATCHES as u64))?;
+                let info = vk::CommandBufferBeginInfo::default()
+                    .flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
+                // SAFETY: the batch's last use has ended.
+                unsafe { self.gpu.device.begin_command_buffer(batch, &info)? };
+            }
+            self.barrier(
+                batch,
+                self.stages,
+                vk::AccessFlags::MEMORY_READ | vk::AccessFlags::MEMORY_WRITE,
+            );
+            record(batch, state.open_batch() * BATCH_LEN + state.len);
+            (state.len, state.seconds) = (state.len + 1, state.seconds + seconds);
+            if state.len == BATCH_LEN || state.seconds >= BATCH_SECONDS {
+                self.submit_open(state)
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    /// Makes all earlier writes visible to these later accesses.
+    pub fn barrier(
+        &self,
+        batch: vk::CommandBuffer,
+        stages: vk::PipelineStageFlags,
+        access: vk::AccessFlags,
+    ) {
+        let order = vk::MemoryBarrier::default()
+            .src_access_mask(vk::AccessFlags::MEMORY_WRITE)
+            .dst_access_mask(access);
+        // SAFETY: only a caller within `record` has a batch, which is open and locked.
+        unsafe {
+            self.gpu.device.cmd_pipeline_barrier(
+                batch,
+                self.stages,
+                stages,
+                Default::default(),
+                &[order],
+                &[],
+                &[],
+            )
+        };
+    }
+
+    fn submit_open(&self, state: &mut State) -> VkResult<()> {
+        if state.len == 0 {
+            return Ok(());
+        }
+        let (batch, count, timeline) =
+            ([state.batches[state.open_batch()]], [state.submitted + 1], [self.timeline]);
+        let mut values = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&count);
+        let info = vk::SubmitInfo::default()
+            .command_buffers(&batch)
+            .signal_semaphores(&timeline)
+            .push_next(&mut values);
+        // SAFETY: the batch is open, and the lock is held.
+        unsafe {
+            self.gpu.device.end_command_buffer(batch[0])?;
+            self.gpu.device.queue_submit(self.queue, &[info], vk::Fence::null())?;
+        }
+        (state.submitted, state.len, state.seconds) = (count[0], 0, 0.0);
+        Ok(())
+    }
+
+    /// Starts every command so far, and returns the count of batches that [`wait_for`](Self::wait_for) takes.
+    pub fn submit(&self) -> Result<u64> {
+        self.step(|state| self.submit_open(state).map(|()| state.submitted))
+    }
+
+    fn block_until(&self, count: u64) -> VkResult<()> {
+        let (timeline, count) = ([self.timeline], [count]);
+        let info = vk::SemaphoreWaitInfo::default().semaphores(&timeline).values(&count);
+        // SAFETY: the semaphore is ours. A lost device ends the wait.
+        unsafe { self.gpu.device.wait_semaphores(&info, u64::MAX) }
+    }
+
+    pub fn wait_for(&self, count: u64) -> Result<()> {
+        let outcome = self.block_until(count);
+        self.step(|_| outcome)
+    }
+
+    /// It waits for what did start even if the rest fails, so that an object may then be destroyed.
+    pub fn wait(&self) -> Result<()> {
+        let submitted = self.submit().unwrap_or_else(|_| lock(&self.state).submitted);
+        self.wait_for(submitted)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        _ = self.wait();
+        // SAFETY: no command is under way, and destroying a null handle does nothing.
+        unsafe {
+            self.gpu.device.destroy_command_pool(self.pool, None);
+            self.gpu.device.destroy_semaphore(self.timeline, None);
+        }
+    }
+}
