@@ -7,13 +7,14 @@ use gemmux::{
 };
 
 use super::against_ggml::{DISTINCT_ROWS, error};
-use super::{COLD_BYTES, Shapes, normal_values, summarise, time_in_turn};
+use super::{COLD_BYTES, Shapes, median, normal_values, summarise};
+use crate::measure::compare::seconds_of;
 use crate::peers::ggml::Ggml;
 
 /// A round has about this many products, so that the last wait counts for little, or as many as have
 /// this many operations.
 const ROUND_PRODUCTS: usize = 256;
-const ROUND_OPERATIONS: usize = 1 << 40;
+const ROUND_OPERATIONS: usize = 1 << 41;
 
 #[derive(Args)]
 pub struct Options {
@@ -31,6 +32,9 @@ pub struct Options {
     /// Also times this many of our best-ranked kernels
     #[arg(long, default_value_t = 0)]
     sweep: usize,
+    /// Gives each copy of the weights its own result, as ggml has, so that a GPU may overlap products
+    #[arg(long)]
+    independent: bool,
 }
 
 /// One matrix of weights, whose first rows repeat.
@@ -122,12 +126,17 @@ fn measure(
     let mut sides = Vec::new();
     for (index, ((device, weights), x)) in devices.iter().zip(&inputs).enumerate() {
         let product = AnyGemm::new(x.view(), weights.get(0)?);
-        let y = product.clone().compute()?;
-        sides.push((device, weights, x, product.plan(y.view())?, y));
+        let side = |product: AnyGemm<'_>| -> Result<_> {
+            let count = if options.independent { copies } else { 1 };
+            let results = (0..count)
+                .map(|_| product.clone().compute())
+                .collect::<gemmux::Result<Vec<_>>>()?;
+            Ok((device, weights, x, product.plan(results[0].view())?, results))
+        };
+        sides.push(side(product.clone())?);
         let candidates = if index == 0 { sides[0].3.candidates() } else { Vec::new() };
         for kernel in candidates.iter().take(options.sweep).skip(1) {
-            let y = product.clone().kernel(kernel).compute()?;
-            sides.push((device, weights, x, product.clone().kernel(kernel).plan(y.view())?, y));
+            sides.push(side(product.clone().kernel(kernel))?);
         }
     }
     let swept = sides.len() - devices.len();
@@ -137,20 +146,28 @@ fn measure(
         .as_ref()
         .map(|it| it.vulkan_graph((layer.format, &layer.bytes), (values, sizes), copies));
     let graph = graph.transpose()?;
-    let seconds =
-        time_in_turn(sides.len() + usize::from(wants_ggml), options.shapes.rounds, |side| {
-            let Some((device, weights, x, plan, y)) = sides.get_mut(side) else {
-                return graph.iter().try_for_each(|it| it.run_times(passes));
-            };
-            for copy in (0..copies).cycle().take(copies * passes) {
-                plan.run(x.view(), weights.get(copy)?, None, y.view_mut())?;
-            }
-            Ok(device.wait()?)
-        })?;
+    let count = sides.len() + usize::from(wants_ggml);
+    let mut run = |side: usize, passes: usize| {
+        let Some((device, weights, x, plan, y)) = sides.get_mut(side) else {
+            return graph.iter().try_for_each(|it| it.run_times(passes));
+        };
+        for copy in (0..copies).cycle().take(copies * passes) {
+            let own = copy % y.len();
+            plan.run(x.view(), weights.get(copy)?, None, y[own].view_mut())?;
+        }
+        Ok(device.wait()?)
+    };
+    let mut rounds = vec![Vec::new(); count];
+    for side in (0..count).cycle().take(count * options.shapes.rounds) {
+        // The GPU takes a while to switch from the last side's context.
+        run(side, 1)?;
+        rounds[side].push(seconds_of(|| run(side, passes))?);
+    }
+    let seconds = Vec::from_iter(rounds.iter_mut().map(|it| median(it)));
     let mut names = Vec::new();
     for (device, _, _, plan, y) in &sides {
         let first_row =
-            Vec::from_iter(y.view().index(0, 0)?.to_host()?.values()?.map(|it| it as f32));
+            Vec::from_iter(y[0].view().index(0, 0)?.to_host()?.values()?.map(|it| it as f32));
         let error = error(&first_row, values, &layer.distinct, k);
         ensure!(
             error < if layer.dtype == DType::F16 { 2e-3 } else { 1e-5 },

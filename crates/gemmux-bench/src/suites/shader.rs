@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 
 use anyhow::Result;
-use gemmux::{Device, ResultOf, Tensor, View};
+use gemmux::{AnyView, Device, ResultOf, Tensor, View};
 
 use crate::fixtures::queue::{TensorFixture, largest, placement};
 use crate::input::data::{Placement, Values};
@@ -47,8 +47,10 @@ fn measure_type<T: bytemuck::Pod + ResultOf<T>>(
     let repeats = [largest(cases, Placement::input_len).div_ceil(period.len()), period.len()];
     let inputs = device.upload(View::new(&period, [period.len()])?.broadcast(repeats)?)?;
     let peer = clblast.map(|clblast| ClBlastArena::new(clblast, cases, &bytes)).transpose()?;
+    let tensors = [inputs, device.zeros([largest(cases, Placement::output_len)])?];
+    ours::compile_ahead(device, settings, cases, |case| operands(&tensors, case, 0));
     for case in cases {
-        let row = measure_case(device, &inputs, peer.as_ref(), case, settings, &values);
+        let row = measure_case(device, &tensors, peer.as_ref(), case, settings, &values);
         if !send_row(case, row) && device.wait().is_err() {
             return Ok(false);
         }
@@ -56,28 +58,34 @@ fn measure_type<T: bytemuck::Pod + ResultOf<T>>(
     Ok(true)
 }
 
+/// All results lie in one tensor. So Vulkan runs the products one after another, as most programs need.
+fn operands<'a, T: ResultOf<T>>(
+    [inputs, outputs]: &'a [Tensor<T>; 2],
+    case: &Case,
+    copy: usize,
+) -> Result<Operands<'a, T>> {
+    let (shape, [a, b, c]) = (&case.shape, placement(case).offsets(copy));
+    let [a_axes, b_axes, c_axes] = [shape.a(), shape.b(), shape.c()].map(|m| axes(shape, m));
+    let c = AnyView::from(outputs.strided(&c_axes.0, &c_axes.1, c)?);
+    Ok(Operands {
+        a: inputs.strided(&a_axes.0, &a_axes.1, a)?,
+        b: inputs.strided(&b_axes.0, &b_axes.1, b)?,
+        bias: inputs.strided([shape.n], [1], 0)?,
+        // SAFETY: no reference points into a device's memory, and the queue orders all accesses.
+        c: unsafe { c.assume_mut()? }.typed().expect("it has that type"),
+    })
+}
+
 fn measure_case<T: ResultOf<T>>(
     device: &Device,
-    inputs: &Tensor<T>,
+    tensors: &[Tensor<T>; 2],
     peer: Option<&ClBlastArena<'_>>,
     case: &Case,
     settings: &Settings,
     values: &Values,
 ) -> Result<Row> {
-    let (shape, placement) = (&case.shape, placement(case));
-    let [a_axes, b_axes, c_axes] = [shape.a(), shape.b(), shape.c()].map(|m| axes(shape, m));
-    let outputs = (0..placement.copies).map(|_| device.zeros::<T>(&c_axes.0));
-    let mut outputs = outputs.collect::<gemmux::Result<Vec<_>>>()?;
-    let copies = outputs.iter_mut().enumerate().map(|(copy, c)| {
-        let [a, b, _] = placement.offsets(copy);
-        Ok(RefCell::new(Operands {
-            a: inputs.strided(&a_axes.0, &a_axes.1, a)?,
-            b: inputs.strided(&b_axes.0, &b_axes.1, b)?,
-            bias: inputs.strided([shape.n], [1], 0)?,
-            c: c.view_mut(),
-        }))
-    });
-    let copies: Copies<'_, T> = copies.collect::<Result<_>>()?;
+    let copy = |index| operands(tensors, case, index).map(RefCell::new);
+    let copies: Copies<'_, T> = (0..placement(case).copies).map(copy).collect::<Result<_>>()?;
     let fixture = TensorFixture { device, copies: copies.clone() };
     let peer_fixture = peer.map(|peer| peer.fixture(case));
     let peers = peer_fixture.as_ref().map_or_else(Vec::new, |fixture| fixture.candidates());

@@ -157,6 +157,10 @@ impl Lowering<'_> {
             | (same, "+" | "-" | "<<" | ">>", Value::Constant(_, 0))
             | (same, "*" | "/", Value::Constant(_, 1)) => Ok(same),
             (left, _, right) => {
+                // GPUs divide in software, so a division stays behind its condition.
+                self.effects += usize::from(
+                    matches!(operator, "/" | "%") && !matches!(right, Value::Constant(..)),
+                );
                 let op = ops[if scalar.is_float() {
                     2
                 } else {

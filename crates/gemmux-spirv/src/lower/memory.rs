@@ -177,14 +177,20 @@ impl Lowering<'_> {
 
     /// The parts of a place that takes several accesses.
     fn parts(&mut self, place: &Place) -> Result<Vec<Place>> {
-        match (&place.at, &place.ty) {
-            (Location::Words { .. }, &Type::Number(_, lanes))
-                if ![WORD_BYTES, VECTOR_BYTES].contains(&place.ty.size()) =>
-            {
-                (0..lanes as usize).map(|lane| self.part(place.clone(), lane)).collect()
-            }
-            _ => Ok(Vec::new()),
+        let (mut place, size) = (place.clone(), place.ty.size());
+        let (Location::Words { vectors, words, .. }, &Type::Number(_, lanes)) =
+            (&mut place.at, &place.ty)
+        else {
+            return Ok(Vec::new());
+        };
+        if size == 2 * WORD_BYTES {
+            // This shows the driver that the two words are an aligned pair, which it may then join.
+            let whole = self.binary(">>", words.clone(), integer(2))?;
+            *vectors = self.binary("+", vectors.clone(), whole)?;
+            *words = self.binary("&", words.clone(), integer(2))?;
         }
+        let count = if [WORD_BYTES, VECTOR_BYTES].contains(&size) { 0 } else { lanes as usize };
+        (0..count).map(|lane| self.part(place.clone(), lane)).collect()
     }
 
     /// Reads an lvalue. An array becomes a pointer to its first element.

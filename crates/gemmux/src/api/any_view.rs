@@ -116,6 +116,11 @@ impl<'a> AnyViewMut<'a> {
     pub fn new(dtype: DType, bytes: &'a mut [u8], shape: impl AsRef<[usize]>) -> Result<Self> {
         row_major(bytes, dtype, shape.as_ref()).map(Self::wrap)
     }
+
+    /// As [`AnyView::typed`].
+    pub fn typed<T: Element>(self) -> Option<ViewMut<'a, T>> {
+        (self.dtype() == T::DTYPE).then(|| ViewMut::wrap(self.array))
+    }
 }
 
 impl<'a, T: Element> From<View<'a, T>> for AnyView<'a> {

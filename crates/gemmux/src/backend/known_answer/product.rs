@@ -6,18 +6,21 @@ use crate::backend::Kernel;
 use crate::backend::fixture::{Allocator, Case, Fixture, OperandSpec, Values};
 use crate::error::Result;
 use crate::format::{Float, Quantisation};
-use crate::problem::{Alignment, BatchAxis, ByWeights, Matrix, Options, Precision, Problem};
+use crate::problem::{Alignment, BatchAxis, ByWeights, Matrix, Options, Precision, Problem, Role};
 
 /// The test looks for wrong code, so it lets a driver's `exp` and `erfc` be a little inaccurate.
 pub(super) const ACTIVATION_ERROR: f64 = 1.0 / 4096.0;
 
 /// The values of A and of B at the first two and the last two indices of k. Their products nearly
 /// cancel, but only if the sum has all of f32's range, and inputs and products keep all their bits.
-fn ends_of_k(problem: &Problem) -> [&'static [f64]; 2] {
+/// With `has_subnormals`, those of `f16` meet large values instead, as matrix units might flush them.
+fn ends_of_k(problem: &Problem, has_subnormals: bool) -> [&'static [f64]; 2] {
     // Where elements overlap along k, large ones would spread until the sums were not exact.
     let is_distinct = |it: Matrix| it.col_stride != 0 && it.col_stride.abs() != it.row_stride.abs();
     if problem.k() < 4 || !is_distinct(problem.a) || !is_distinct(problem.b.transposed()) {
         [&[], &[]]
+    } else if problem.input == Float::F16 && has_subnormals {
+        [&[1.0 / 32768.0, 1.0, 1.0, 32768.0], &[32768.0, 1.0, 1.0, 1.0 / 32768.0]]
     } else if problem.input == problem.input.accumulator() && problem.precision != Precision::Fast {
         [&[4097.0, 1.0, 1.0, -4096.0], &[1.0, 4097.0, -4096.0, 1.0]]
     } else {
@@ -45,7 +48,10 @@ fn case_of(problem: &Problem, alpha: f64) -> Case {
     // Kernels that split f32 into parts fall back to other code where they meet an Inf.
     let has_inf = alpha != 1.0 && problem.m() > 1 && problem.input == Float::F32;
     let inf_at = case.a.layout.len().checked_sub(1).filter(|_| has_inf);
-    let [a_ends, b_ends] = ends_of_k(problem);
+    let [a_ends, b_ends] = ends_of_k(
+        problem,
+        alpha != 1.0 && problem.is_native(Role::A) && problem.is_native(Role::B),
+    );
     case.a.values = Values::KnownAnswer { ends: a_ends, inf_at };
     case.b.values = Values::KnownAnswer { ends: b_ends, inf_at: None };
     if epilogue.reads_c {

@@ -62,6 +62,8 @@ INLINE uint grid_threads(Ids ids) { return ids.grid_size; }
 #define CONVERT(T, value) T(value)
 #define LOAD_VECTOR(index, from) ((const device float4*)(from))[index]
 #define STORE_VECTOR(value, index, to) ((device float4*)(to))[index] = (value)
+#define OPAQUE(bits) (bits)
+#define ALWAYS_PREFETCHES 0
 #define MIN_LONG(x, y) ((x) < (y) ? (x) : (y))
 #define EXP precise::exp
 

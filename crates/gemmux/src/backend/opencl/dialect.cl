@@ -39,6 +39,8 @@ INLINE size_t grid_threads(Ids ids) { return get_global_size(0); }
 #define CONVERT(T, value) convert_##T(value)
 #define LOAD_VECTOR(index, from) vload4(index, from)
 #define STORE_VECTOR(value, index, to) vstore4(value, index, to)
+#define OPAQUE(bits) (bits)
+#define ALWAYS_PREFETCHES 0
 #define MIN_LONG min
 #define EXP exp
 // Adding 1 to erf would cancel the whole negative tail.

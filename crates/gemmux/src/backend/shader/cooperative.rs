@@ -26,32 +26,31 @@ pub(crate) struct Cooperative {
     pub shape: [usize; 3],
     /// The grid of subgroups along m, n and k.
     pub subgroups: [usize; 3],
-    pub stages: usize,
     /// Whether the panels of A and B run along k. A plan sets this from its operands.
     pub col_major: [bool; 2],
 }
 
-/// Each has a tile's sizes, its threads and its stages. No tile is taller than wide.
-const HALF_TILES: &[([usize; 3], usize, usize)] = &[
-    ([128, 256, 32], 256, 1),
-    ([128, 128, 32], 128, 2),
-    ([128, 128, 32], 256, 2),
-    ([64, 128, 32], 128, 2),
-    ([64, 64, 64], 256, 1),
+/// A tile's sizes, its threads, and the most subgroups that slice k before any share out C.
+type Entry = ([usize; 3], usize, usize);
+
+/// No tile is taller than wide. Steps of 64 terms or more load whole cache lines. With few rows, slices
+/// spare each subgroup from loading all of A, but invariant products need tiles without them.
+const HALF_TILES: &[Entry] = &[
+    ([128, 128, 64], 128, 1),
+    ([128, 128, 32], 256, 1),
+    ([64, 64, 64], 128, 1),
     ([32, 128, 128], 128, 1),
     ([16, 64, 128], 128, 1),
-    ([16, 32, 256], 128, 1),
-    ([16, 64, 256], 128, 1),
-    ([16, 32, 256], 64, 1),
+    ([16, 64, 256], 128, 4),
+    ([16, 32, 256], 128, 4),
+    ([16, 32, 256], 64, 2),
 ];
 
 /// Each thread copies 64 codes of each operand.
-const INT8_TILES: &[([usize; 3], usize, usize)] =
-    &[([128, 128, 64], 128, 2), ([64, 64, 64], 64, 1)];
+const INT8_TILES: &[Entry] = &[([128, 128, 64], 128, 1), ([64, 64, 128], 128, 1)];
 
 /// These are tiles of kernels/fma.h too, which takes over where the guard fails.
-const EMULATING_TILES: &[([usize; 3], usize, usize)] =
-    &[([128, 128, 16], 256, 2), ([64, 64, 16], 128, 2)];
+const EMULATING_TILES: &[Entry] = &[([128, 128, 16], 256, 1), ([64, 64, 16], 128, 1)];
 
 impl Elements {
     /// The type of the products that they serve.
@@ -71,10 +70,10 @@ impl Elements {
             Self::Int8 => INT8_TILES,
             Self::EmulatedF32 => EMULATING_TILES,
         };
-        table.iter().filter_map(move |&(sizes @ [m, n, k], threads, stages)| {
-            let subgroups = grid_of_subgroups(sizes, shape, threads / subgroup_threads)?;
+        table.iter().filter_map(move |&(sizes @ [m, n, k], threads, slices)| {
+            let subgroups = grid_of_subgroups(sizes, shape, threads / subgroup_threads, slices)?;
             let cooperative =
-                Cooperative { elements: self, shape, subgroups, stages, col_major: [true; 2] };
+                Cooperative { elements: self, shape, subgroups, col_major: [true; 2] };
             let thread_m = if self == Self::EmulatedF32 { 8 } else { m * n / 4 / threads };
             let (thread_n, units) = (m * n / threads / thread_m, Units::Cooperative(cooperative));
             // Each pass of sums through shared memory must have a whole number for every thread.
@@ -91,9 +90,15 @@ impl Elements {
 
 /// Halves the longer side of a subgroup's share until there are `count` of them, because a square
 /// needs the fewest loads. Where neither side can be halved, the subgroups slice k.
-fn grid_of_subgroups(mut share: [usize; 3], shape: [usize; 3], count: usize) -> Option<[usize; 3]> {
-    let mut grid = [1; 3];
-    for _ in 0..count.checked_ilog2()? {
+fn grid_of_subgroups(
+    mut share: [usize; 3],
+    shape: [usize; 3],
+    count: usize,
+    slices: usize,
+) -> Option<[usize; 3]> {
+    let mut grid = [1, 1, slices.min(count)];
+    share[2] = share[2].checked_div(grid[2])?;
+    for _ in 0..(count / grid[2]).ilog2() {
         let axis =
             (0..2).filter(|&it| share[it] > shape[it]).max_by_key(|&it| share[it]).unwrap_or(2);
         (share[axis], grid[axis]) = (share[axis] / 2, grid[axis] * 2);
@@ -126,24 +131,28 @@ impl Cooperative {
         if self.elements == Elements::Int8 { self.shape[2].min(VECTOR_BYTES) } else { 8 }
     }
 
-    /// It is the same for every layout, so that no layout loses a tile.
     pub fn shared_bytes(&self, Tile { m, n, k, .. }: Tile) -> usize {
         let (is_emulated, terms) = (self.elements == Elements::EmulatedF32, self.terms_in_vector());
+        // Emulation has two parts of each value, and two stages.
         let parts = 1 + usize::from(is_emulated);
-        let panel = |width: usize| parts * width * k / terms + width.max(k);
-        let stages = self.stages * (panel(m) + panel(n)) + usize::from(is_emulated);
+        let panel = |width: usize, runs_along_k| {
+            parts * width * k / terms + if runs_along_k { width } else { k }
+        };
+        let stages = parts * (panel(m, self.col_major[0]) + panel(n, self.col_major[1]))
+            + usize::from(is_emulated);
         let [down, _, slices] = self.subgroups;
         let spilled_rows = if is_emulated { m / 2 } else { slices * down * self.shape[0] };
-        VECTOR_BYTES * stages.max(spilled_rows * (n / 4 + 1))
+        let of_fma = if is_emulated { 2 * k * (m + n + 8) / 4 } else { 0 };
+        VECTOR_BYTES * stages.max(spilled_rows * (n / 4 + 1)).max(of_fma)
     }
 
     /// The definitions that the files in kernels/cooperative need.
     pub fn defines(&self) -> Vec<String> {
-        let (own, element, sum) = match self.elements {
-            Elements::F16 => (format!("STAGES {}", self.stages), "half", "float"),
-            Elements::Bf16 => (format!("STAGES {}", self.stages), "bfloat", "float"),
-            Elements::Int8 => (format!("STAGES {}\n#define INT8", self.stages), "char", "int"),
-            Elements::EmulatedF32 => ("EMULATED_F32".into(), "half", "float"),
+        let (kind, element, sum) = match self.elements {
+            Elements::F16 => ("HALVES", "half", "float"),
+            Elements::Bf16 => ("HALVES", "bfloat", "float"),
+            Elements::Int8 => ("INT8", "char", "int"),
+            Elements::EmulatedF32 => ("EMULATED_F32", "half", "float"),
         };
         let sizes = ["MATRIX_M", "MATRIX_N", "MATRIX_K", "SUBGROUPS_M", "SUBGROUPS_N", "SLICES"]
             .into_iter()
@@ -154,8 +163,12 @@ impl Cooperative {
                     .zip(self.col_major.map(usize::from)),
             )
             .chain([("TERMS_IN_VECTOR", self.terms_in_vector())]);
-        let types =
-            [own, format!("ELEMENT {element}"), format!("SUM {sum}"), format!("SUM_VECTOR {sum}4")];
+        let types = [
+            kind.into(),
+            format!("ELEMENT {element}"),
+            format!("SUM {sum}"),
+            format!("SUM_VECTOR {sum}4"),
+        ];
         sizes.map(|(name, value)| format!("{name} {value}")).chain(types).collect()
     }
 }

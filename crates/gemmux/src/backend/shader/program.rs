@@ -118,6 +118,11 @@ impl Method {
         self.cooperative().map(|it| it.elements)
     }
 
+    /// Whether it serves products of this type.
+    pub fn takes(self, input: Float) -> bool {
+        self.elements().is_none_or(|it| it.input() == input)
+    }
+
     /// The same method for panels of A and B that run along k or across it.
     pub fn with_layout(mut self, col_major: [bool; 2]) -> Self {
         if let Self::Tile(Tile { units: Units::Cooperative(it), .. }) = &mut self {
@@ -177,9 +182,13 @@ impl Program {
         self.input.accumulator().size() / 4
     }
 
-    /// The 32-bit words of sums that a thread holds. Emulation keeps two sums for each element.
+    /// The 32-bit words of sums that a thread holds. Emulation keeps two sums for each element, and each
+    /// slice of k its own.
     pub fn sum_words(&self) -> usize {
-        let copies = 1 + usize::from(self.method.elements() == Some(Elements::EmulatedF32));
+        let copies = match self.method.cooperative() {
+            Some(Cooperative { elements: Elements::EmulatedF32, .. }) => 2,
+            other => other.map_or(1, |it| it.subgroups[2]),
+        };
         copies * self.method.thread_sums() * self.acc_words()
     }
 
@@ -248,6 +257,8 @@ impl Program {
                 defines.push(format!("THREAD_VECTORS {}", tile.thread_n / 4));
                 let cooperative = self.method.cooperative();
                 defines.push(format!("VECTOR_LEN {}", cooperative.map_or(4, |it| it.vector_len())));
+                let has_whole_steps = cooperative.is_some_and(|it| it.takes_halves());
+                defines.push(format!("WHOLE_STEPS {}", u8::from(has_whole_steps)));
                 defines.extend(cooperative.iter().flat_map(Cooperative::defines));
                 let matrices = files!("cooperative/matrices.h");
                 let (panels, multiply) =

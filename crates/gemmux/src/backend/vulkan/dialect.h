@@ -38,6 +38,11 @@ uint index_in_grid(Ids ids) { return group_index(ids) * THREADS + index_in_group
 uint grid_threads(Ids ids) { return __input(uint3, NUM_WORKGROUPS).x * THREADS; }
 uint subgroup_index(Ids ids) { return __input(uint, SUBGROUP_ID); }
 
+// No compiler knows that the grid has one row.
+#define OPAQUE(bits) ((bits) + (__input(uint3, NUM_WORKGROUPS).y - 1u))
+// After a branch, NVIDIA's compiler copies the prefetched registers, and so waits for them.
+#define ALWAYS_PREFETCHES 1
+
 #define OP_BITCAST 124
 #define MAKE_ACC4(x, y, z, w) ((Acc4){x, y, z, w})
 #define MAKE_UINT4(x, y, z, w) ((uint4){x, y, z, w})

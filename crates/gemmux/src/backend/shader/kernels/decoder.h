@@ -148,7 +148,12 @@ INLINE float4 decode(UNIFORM Params* params, Quad codes, Factors factors, uint i
     const uint4 code = (codes.first >> (8u * index)) & 0xffu;
     float4 number;
     if (CODES == INTEGER_CODES) {
-        number = from_byte(code, CODE_ZERO);
+        // Beside 2^15, the second byte needs no shift. With the power in a register, a GPU masks and
+        // places the byte in one instruction.
+        const uint4 pair = codes.first >> (16u * (index / 2u));
+        const uint4 bits = index % 2u == 0u ? (pair & 0xffu) | OPAQUE(0x4b000000u)
+                                            : (pair & 0xff00u) | OPAQUE(0x47000000u);
+        number = BIT_CAST(float4, bits) - ((index % 2u == 0u ? 8388608.0f : 32768.0f) + (float)CODE_ZERO);
     } else if (CODES == TABLE_CODES) {
         uint4 bits = code + TABLE_START;
         bits.x = TABLES[bits.x];

@@ -16,8 +16,9 @@ INLINE Index offset_of_row(UNIFORM Params* params, int rows, int row) {
 
 // Loads the four activations of each row that a quad of weights multiplies.
 INLINE void load_terms(UNIFORM Params* params, const GLOBAL Input* a, int rows,
-                       const GLOBAL uchar* weights, uint position, PRIVATE Input4* terms) {
-    if (!IS_PERMUTED && params->a.is_aligned) {
+                       const GLOBAL uchar* weights, uint position, const bool is_aligned,
+                       PRIVATE Input4* terms) {
+    if (is_aligned) {
 #pragma unroll
         for (int i = 0; i < TILE_M; i++) {
             terms[i] = LOAD_ALIGNED(Input, a + offset_of_row(params, rows, i) + position);
@@ -36,7 +37,8 @@ INLINE void load_terms(UNIFORM Params* params, const GLOBAL Input* a, int rows,
 
 // All loads of weights come before the first use, so that their latencies overlap.
 INLINE void multiply_unit(UNIFORM Params* params, const GLOBAL Input* a, int rows,
-                          const GLOBAL uchar* weights, Rows of_b, uint unit, PRIVATE Acc4* sums) {
+                          const GLOBAL uchar* weights, Rows of_b, uint unit, const bool is_aligned,
+                          PRIVATE Acc4* sums) {
     Quad quads[8];
 #pragma unroll
     for (uint nth = 0; nth < 8u; nth++) quads[nth] = load_quad(params, of_b, unit, nth);
@@ -49,7 +51,7 @@ INLINE void multiply_unit(UNIFORM Params* params, const GLOBAL Input* a, int row
 #pragma unroll
     for (uint nth = 0; nth < 8u; nth++) {
         Input4 terms[TILE_M];
-        load_terms(params, a, rows, weights, unit * UNIT + 4u * nth, terms);
+        load_terms(params, a, rows, weights, unit * UNIT + 4u * nth, is_aligned, terms);
         Acc4 values[4];
 #pragma unroll
         for (int p = 0; p < 4; p++) values[p] = decode(params, quads[nth], factors[nth / 4], p);
@@ -69,7 +71,12 @@ INLINE void multiply_weights(UNIFORM Params* params, const GLOBAL Input* a, int 
                              const GLOBAL uchar* weights, Rows of_b, uint unit, uint terms,
                              PRIVATE Acc4* sums) {
     if (terms == UNIT) {
-        multiply_unit(params, a, rows, weights, of_b, unit, sums);
+        // A branch within the unit would make each load of activations wait for the last.
+        if (!IS_PERMUTED && params->a.is_aligned) {
+            multiply_unit(params, a, rows, weights, of_b, unit, true, sums);
+        } else {
+            multiply_unit(params, a, rows, weights, of_b, unit, false, sums);
+        }
         return;
     }
 #pragma unroll 1

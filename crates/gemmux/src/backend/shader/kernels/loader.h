@@ -71,14 +71,36 @@ INLINE void gather_rows(PRIVATE Loader* loader, UNIFORM Params* params, const PR
 }
 #endif
 
-// Loads from the next panel, of which `rows` lie within k.
+// In a narrow panel, which often lies across an edge, the columns beyond it may repeat the last ones.
+// The epilogue drops their sums. A wide panel has no registers for the addresses of that.
+#define REPEATS_EDGE(width) ((width) < 128)
+
+// Whether each of a panel's vectors can be one aligned load.
+INLINE bool has_whole_vectors(const PRIVATE Loader* loader, UNIFORM Operand* operand, const int width,
+                              const bool is_a) {
+    const bool can_repeat = IS_COL_MAJOR(operand, is_a) || loader->cols % VECTOR_LEN == 0;
+    return VECTORS(width) % THREADS == 0 && operand->is_aligned &&
+           (REPEATS_EDGE(width) ? can_repeat : loader->cols == width);
+}
+
+// Loads from the next panel, of which `rows` lie within k. With `is_whole`, all of them do and it has
+// whole vectors.
 INLINE void prefetch_panel(PRIVATE Loader* loader, UNIFORM Operand* operand, int rows,
-                           PRIVATE Vector* vectors, const int width, const bool is_a) {
+                           PRIVATE Vector* vectors, const int width, const bool is_a,
+                           const bool is_whole) {
     const bool down = IS_COL_MAJOR(operand, is_a);
     const Index apart =
         down ? COLS_APART * operand->col_stride : ROWS_APART(width) * operand->row_stride;
     const bool all_threads_copy = VECTORS(width) % THREADS == 0;
-    if (all_threads_copy && operand->is_aligned && rows == TILE_K && loader->cols == width) {
+    if (is_whole) {
+        const int last = loader->cols - (down ? 1 : VECTOR_LEN);
+#pragma unroll
+        for (int i = 0; i < LOADS(width); i++) {
+            const int excess = loader->col + (down ? i * COLS_APART : 0) - last;
+            const int back = !REPEATS_EDGE(width) || (GROUPED && is_a) || excess < 0 ? 0 : excess;
+            vectors[i] = LOAD_WHOLE_VECTOR(VECTOR_AT(i) - (down ? back * operand->col_stride : back));
+        }
+    } else if (all_threads_copy && operand->is_aligned && rows == TILE_K && loader->cols == width) {
 #pragma unroll
         for (int i = 0; i < LOADS(width); i++) {
             vectors[i] = LOAD_WHOLE_VECTOR(VECTOR_AT(i));

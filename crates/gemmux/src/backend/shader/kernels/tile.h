@@ -6,12 +6,20 @@
 
 #define STAGE_LEN (PANEL_LEN(TILE_M, true) + PANEL_LEN(TILE_N, false))
 
+#define PREFETCH_A(is_whole) \
+    prefetch_panel(&from_a, &params.a, at_most(k_left, TILE_K), next_a, TILE_M, true, is_whole)
+#define STORE_A(stage) store_panel(&from_a, ids, &params.a, next_a, stage, TILE_M, true)
+#define PANEL_B(stage) ((stage) + PANEL_LEN(TILE_M, true))
 #if QUANTISED
-#define PREFETCH_B(rows) prefetch_weights(&from_b, &params, rows)
-#define STORE_B(panel) store_weights(&from_b, &params, panel)
+#define PREFETCH_B(is_whole) prefetch_weights(&from_b, &params, at_most(k_left, TILE_K), is_whole)
+#define STORE_B(stage, is_whole) store_weights(&from_b, &params, PANEL_B(stage), is_whole)
+#define B_HAS_WHOLE_VECTORS true
 #else
-#define PREFETCH_B(rows) prefetch_panel(&from_b, &params.b, rows, next_b, TILE_N, false)
-#define STORE_B(panel) store_panel(&from_b, ids, &params.b, next_b, panel, TILE_N, false)
+#define PREFETCH_B(is_whole) \
+    prefetch_panel(&from_b, &params.b, at_most(k_left, TILE_K), next_b, TILE_N, false, is_whole)
+#define STORE_B(stage, is_whole) \
+    store_panel(&from_b, ids, &params.b, next_b, PANEL_B(stage), TILE_N, false)
+#define B_HAS_WHOLE_VECTORS has_whole_vectors(&from_b, &params.b, TILE_N, false)
 #endif
 
 KERNEL(Input, Input) {
@@ -40,10 +48,10 @@ KERNEL(Input, Input) {
 #endif
     // An unneeded tile sums no terms. PoCL miscompiles a return before a barrier.
     Index k_left = is_unneeded(&params, &coord) ? 0 : k_len(&params, &coord);
-    prefetch_panel(&from_a, &params.a, at_most(k_left, TILE_K), next_a, TILE_M, true);
-    PREFETCH_B(at_most(k_left, TILE_K));
+    PREFETCH_A(false);
+    PREFETCH_B(false);
 #if defined(EMULATED_F32)
-    // The loop below takes whatever terms this leaves. With none, it adds one step of zeros.
+    // The loops below take whatever terms this leaves.
     emulate(&params, ids, &from_a, &from_b, next_a, next_b, &k_left, (SHARED uint4*)stages, position,
             &acc);
 #endif
@@ -54,35 +62,41 @@ KERNEL(Input, Input) {
     uint steps = 0;
 #endif
 
+    // With WHOLE_STEPS, the steps that need no masks have a copy of the loop without any branch.
+    const bool is_aligned = has_whole_vectors(&from_a, &params.a, TILE_M, true) && B_HAS_WHOLE_VECTORS;
     int stage = 0;
-    do {
-        SHARED Staged4* panel_a = stages + stage;
-        SHARED Staged4* panel_b = panel_a + PANEL_LEN(TILE_M, true);
-        store_panel(&from_a, ids, &params.a, next_a, panel_a, TILE_M, true);
-        STORE_B(panel_b);
-        BARRIER();
-        k_left -= TILE_K;
-        if (k_left > 0) {
-            prefetch_panel(&from_a, &params.a, at_most(k_left, TILE_K), next_a, TILE_M, true);
-            PREFETCH_B(at_most(k_left, TILE_K));
-        }
-        multiply_step(&acc, position, panel_a, panel_b);
+#pragma unroll
+    for (int is_whole = WHOLE_STEPS; is_whole >= 0; is_whole--) {
+#pragma unroll 1
+        for (; is_whole ? is_aligned && k_left >= 2 * TILE_K : k_left > 0;) {
+            STORE_A(stages + stage);
+            STORE_B(stages + stage, is_whole);
+            k_left -= TILE_K;
+            // A compiler may delay loads to save registers, but not past a barrier.
+            if (!is_whole) BARRIER();
+            if (is_whole || ALWAYS_PREFETCHES || k_left > 0) {
+                PREFETCH_A(is_whole);
+                PREFETCH_B(is_whole);
+            }
+            if (is_whole) BARRIER();
+            multiply_step(&acc, position, stages + stage, PANEL_B(stages + stage));
 #if STAGES == 2
-        // No thread refills this stage before all have passed the barrier of the next step.
-        stage ^= STAGE_LEN;
+            // No thread refills this stage before all have passed the barrier of the next step.
+            stage ^= STAGE_LEN;
 #else
-        BARRIER();
+            BARRIER();
 #endif
 #if BLOCKED_SUM
-        if (++steps % (BLOCK_TERMS / TILE_K) == 0) {
-            collect_sums(&acc, position, stages);
+            if (++steps % (BLOCK_TERMS / TILE_K) == 0) {
+                collect_sums(&acc, position, stages);
 #pragma unroll
-            for (int j = 0; j < THREAD_VECTORS; j++) {
-                end_block(totals + j * THREAD_M, acc.sums[j], THREAD_M);
+                for (int j = 0; j < THREAD_VECTORS; j++) {
+                    end_block(totals + j * THREAD_M, acc.sums[j], THREAD_M);
+                }
             }
-        }
 #endif
-    } while (k_left > 0);
+        }
+    }
     collect_sums(&acc, position, stages);
 
 #if BLOCKED_SUM

@@ -29,7 +29,8 @@ INLINE void start_weights(PRIVATE WeightsLoader* loader, UNIFORM Params* params,
 }
 
 // Decodes from the next panel, of which `rows` lie within k.
-INLINE void prefetch_weights(PRIVATE WeightsLoader* loader, UNIFORM Params* params, int rows) {
+INLINE void prefetch_weights(PRIVATE WeightsLoader* loader, UNIFORM Params* params, int rows,
+                             const bool is_whole) {
     const uint position = loader->position;
     loader->position += TILE_K;
 #pragma unroll
@@ -44,7 +45,7 @@ INLINE void prefetch_weights(PRIVATE WeightsLoader* loader, UNIFORM Params* para
 }
 
 INLINE void store_weights(const PRIVATE WeightsLoader* loader, UNIFORM Params* params,
-                          SHARED Acc4* panel) {
+                          SHARED Acc4* panel, const bool is_whole) {
     if (loader->row >= TILE_K) return;
 #pragma unroll
     for (int i = 0; i < 4; i++) {

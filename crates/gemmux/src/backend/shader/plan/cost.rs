@@ -38,14 +38,13 @@ cost_constants! {
         /// A partial sum is written and read, by kernels that don't reach the memory's full speed.
         partial_sum_traffic: 3.3,
         cache_over_memory_bandwidth: 2.6,
-        /// A thread's share of 16 bytes in the load of a cooperative matrix.
-        matrix_load: 4.0,
-        /// A thread copies 16 bytes into a panel for cooperative matrices.
-        matrix_copy: 16.0,
+        /// The constants from here on are for cooperative matrices, and are fitted through Vulkan. This is
+        /// the cost of each 16 bytes that a thread loads or stores.
+        matrix_access: 14.4,
         /// Four sums pass through shared memory after the last step.
-        matrix_spill: 10.0,
+        matrix_spill: 161.0,
         /// Emulation splits four values into their parts.
-        matrix_split: 40.0,
+        matrix_split: 87.3,
     }
 }
 
@@ -88,13 +87,13 @@ impl CostModel {
             Elements::EmulatedF32 => (3.0, 4.0),
         };
         let copy = |masking: f64| match it.elements {
-            Elements::EmulatedF32 => self.matrix_copy + self.matrix_split + masking,
-            _ => self.matrix_copy + 2.0 * masking,
+            Elements::EmulatedF32 => 2.0 * self.matrix_access + self.matrix_split + masking,
+            _ => 2.0 * self.matrix_access + 2.0 * masking,
         };
         let decodes = program.decoding.is_some() && it.takes_halves();
         let of_b = if decodes { 2.0 * DECODE } else { copy(masking[1]) };
         let of_vectors =
-            self.matrix_load * (m * along + n * down) + m * copy(masking[0]) + n * of_b;
+            self.matrix_access * (m * along + n * down) + m * copy(masking[0]) + n * of_b;
         k * (products * m * n / hardware.matrix_speed + of_vectors * bytes / 16.0)
             / program.threads as f64
     }

@@ -238,7 +238,7 @@ impl Hardware {
         });
         variants.into_iter().find(|program| {
             let is_own = matches!(method, Method::Tile(Tile { units: Units::Own, .. }));
-            method.elements().is_none_or(|it| it.input() == input)
+            method.takes(input)
                 && (is_own || program.sum_words() <= self.core.thread_acc_words)
                 && program.threads <= self.max_group_threads
                 && program.shared_bytes() <= self.max_shared_bytes
@@ -280,8 +280,9 @@ impl Hardware {
 
     /// The method's plan without split-K, if it suits the problem.
     pub fn unsplit_plan(&self, method: Method, problem: &Problem) -> Option<Plan> {
-        let program = self.fit(method, problem.input)?;
-        if problem.is_invariant && !self.keeps_the_order(method, problem) {
+        if !method.takes(problem.input)
+            || (problem.is_invariant && !self.keeps_the_order(method, problem))
+        {
             return None;
         }
         let decoding = problem.quantised.iter().flatten().next().map(|it| Decoding::of(it.layout));
@@ -289,8 +290,7 @@ impl Hardware {
         let problem = if is_transposed { problem.transposed() } else { problem.clone() };
         let program = Program {
             decoding,
-            method: program.method.with_layout(layout_of(&problem)),
-            ..program
+            ..self.fit(method.with_layout(layout_of(&problem)), problem.input)?
         };
         suits(method, &problem).then(|| {
             let (lanes, problem) = (self.lanes(program, &problem), Arc::new(problem));

@@ -10,7 +10,7 @@ use gpu_allocator::MemoryLocation;
 use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme};
 
 use super::queue::Queue;
-use super::stream::Stream;
+use super::stream::{Stage, Stream};
 use crate::backend::gpu::Pooled;
 use crate::backend::{Buffer, STAGING_BYTES, StagingBuffer};
 use crate::error::{Result, bail, error};
@@ -161,7 +161,7 @@ impl Buffer for DeviceBuffer {
     fn clear(&self) -> Result<()> {
         let (stream, bytes) = (&self.queue.stream, self.bytes.max(1).next_multiple_of(4) as u64);
         // SAFETY: the batch is open, and the block holds whole vectors.
-        stream.record(0.0, |batch, _| unsafe {
+        stream.record((Stage::COPY, 0.0), &[], |batch, _| unsafe {
             stream.gpu.device.cmd_fill_buffer(batch, self.block.raw, 0, bytes, 0)
         })
     }
@@ -203,11 +203,11 @@ impl Staging {
         let [(from, src_offset), (to, dst_offset)] =
             if is_sent { ends } else { [ends[1], ends[0]] };
         if len > 0 {
-            stream.record(0.0, |batch, _| {
+            stream.record((Stage::COPY, 0.0), &[], |batch, _| {
                 let region = vk::BufferCopy { src_offset, dst_offset, size: len as u64 };
                 // SAFETY: the batch is open, and the range lies within both buffers.
                 unsafe { stream.gpu.device.cmd_copy_buffer(batch, from, to, &[region]) };
-                stream.barrier(batch, vk::PipelineStageFlags::HOST, vk::AccessFlags::HOST_READ);
+                stream.barrier(batch, Stage::COPY, Stage::HOST);
             })?;
         }
         self.copy = Some(stream.submit()?);

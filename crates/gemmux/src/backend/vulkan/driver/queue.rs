@@ -1,15 +1,17 @@
 //! A started device as the shader layer sees it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use ash::vk::{self, PipelineStageFlags as Stages};
+use arrayvec::ArrayVec;
+use ash::vk;
 use gemmux_spirv::FloatControl;
 
 use super::Physical;
 use super::gpu::Gpu;
 use super::memory::{Block, DeviceBuffer, Staging};
 use super::pipelines::{Bindings, Pipeline, SLOT_BYTES};
-use super::stream::Stream;
+use super::stream::{Stage, Stream, Use};
 use crate::backend::gpu::{MAX_IDLE_STAGING_BUFFERS, Pool};
 use crate::backend::shader::device::Adapter;
 use crate::backend::shader::signals::keeping_handlers;
@@ -45,8 +47,8 @@ impl Adapter for Physical {
 
     fn start(&self, name: &str) -> Result<Arc<Queue>> {
         let gpu = keeping_handlers(|| Gpu::start(name, self))?;
-        let stream = Stream::new(&gpu, gpu.families[0], Stages::COMPUTE_SHADER | Stages::TRANSFER)?;
-        let copies = gpu.families.get(1).map(|&family| Stream::new(&gpu, family, Stages::TRANSFER));
+        let stream = Stream::new(&gpu, gpu.families[0])?;
+        let copies = gpu.families.get(1).map(|&family| Stream::new(&gpu, family));
         Ok(Arc::new(Queue {
             copies: copies.transpose()?.unwrap_or_else(|| Arc::clone(&stream)),
             pool: Pool::new(
@@ -95,8 +97,13 @@ impl Driver for Queue {
             gemmux_spirv::translate(&self.source(program), &physical.description.options(program));
         let words = words
             .map_err(|cause| error!(DeviceFailure, "{name} failed to build {program}: {cause}"))?;
+        let start = Instant::now();
         let pipeline = keeping_handlers(|| self.bindings.build(program, &words))?;
-        tracing::debug!("{name} built {program:?} from {} words", words.len());
+        tracing::debug!(
+            "{name} built {program} from {} words in {:.2?}",
+            words.len(),
+            start.elapsed()
+        );
         Ok((pipeline, program.threads))
     }
 
@@ -109,8 +116,14 @@ impl Driver for Queue {
             (&self.stream.gpu.device, &self.bindings);
         let (params, addresses) =
             (launch.params, launch.buffers.map(|it| it.map_or(0, DeviceBuffer::address)));
+        // Only C and the carry are written.
+        let uses =
+            addresses.into_iter().zip([false, false, true, false, true]).filter(|it| it.0 != 0);
+        let uses = ArrayVec::<_, 5>::from_iter(
+            uses.map(|(buffer, is_written)| Use { buffer, is_written }),
+        );
         // SAFETY: the caller's contract. The batch is open, and the slot is this command's own.
-        self.stream.record(launch.seconds, |batch, slot| unsafe {
+        self.stream.record((Stage::KERNEL, launch.seconds), &uses, |batch, slot| unsafe {
             let (to, compute) =
                 (arguments.mapped().add(slot * SLOT_BYTES), vk::PipelineBindPoint::COMPUTE);
             match launch.program.input {

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 
 use ash::prelude::VkResult;
-use ash::vk;
+use ash::vk::{self, AccessFlags as Access};
 
 use super::gpu::Gpu;
 use crate::error::Result;
@@ -20,11 +20,42 @@ pub(super) const SLOTS: usize = BATCHES * BATCH_LEN;
 /// A batch is submitted once its commands are predicted to take this long.
 const BATCH_SECONDS: f64 = 200e-6;
 
+/// This limit bounds the search for a conflict.
+const MAX_USES: usize = 128;
+
+#[derive(Clone, Copy)]
+pub(super) struct Use {
+    /// The buffer's address.
+    pub buffer: u64,
+    pub is_written: bool,
+}
+
+/// Where a command runs, and how it accesses memory. A barrier that names no more is the cheapest.
+#[derive(Clone, Copy)]
+pub(super) struct Stage {
+    flag: vk::PipelineStageFlags,
+    reads: Access,
+    writes: Access,
+}
+
+impl Stage {
+    pub const KERNEL: Self = Self {
+        flag: vk::PipelineStageFlags::COMPUTE_SHADER,
+        reads: Access::SHADER_READ,
+        writes: Access::SHADER_WRITE,
+    };
+    pub const COPY: Self = Self {
+        flag: vk::PipelineStageFlags::TRANSFER,
+        reads: Access::TRANSFER_READ,
+        writes: Access::TRANSFER_WRITE,
+    };
+    pub const HOST: Self =
+        Self { flag: vk::PipelineStageFlags::HOST, reads: Access::HOST_READ, writes: Access::NONE };
+}
+
 pub(super) struct Stream {
     pub gpu: Arc<Gpu>,
     queue: vk::Queue,
-    /// The stages in which its commands run.
-    stages: vk::PipelineStageFlags,
     pool: vk::CommandPool,
     /// It counts the batches that have run.
     timeline: vk::Semaphore,
@@ -36,6 +67,9 @@ pub(super) struct Stream {
 struct State {
     batches: Vec<vk::CommandBuffer>,
     submitted: u64,
+    last_stage: Option<Stage>,
+    /// What the kernels since the last barrier use. It is empty after any other command.
+    uses: Vec<Use>,
     /// The commands in the open batch, and their predicted time.
     len: usize,
     seconds: f64,
@@ -44,13 +78,22 @@ struct State {
 }
 
 impl State {
+    fn is_independent(&self, uses: &[Use]) -> bool {
+        let conflicts = |new: &Use| {
+            self.uses
+                .iter()
+                .any(|old| old.buffer == new.buffer && (old.is_written || new.is_written))
+        };
+        (1..MAX_USES).contains(&self.uses.len()) && !uses.is_empty() && !uses.iter().any(conflicts)
+    }
+
     fn open_batch(&self) -> usize {
         self.submitted as usize % BATCHES
     }
 }
 
 impl Stream {
-    pub fn new(gpu: &Arc<Gpu>, family: u32, stages: vk::PipelineStageFlags) -> Result<Arc<Self>> {
+    pub fn new(gpu: &Arc<Gpu>, family: u32) -> Result<Arc<Self>> {
         let (device, failed) = (&gpu.device, gpu.failed("start"));
         let pool = vk::CommandPoolCreateInfo::default()
             .queue_family_index(family)
@@ -63,7 +106,7 @@ impl Stream {
             let (gpu, queue) = (Arc::clone(gpu), device.get_device_queue(family, 0));
             let (state, null) = (Mutex::default(), Default::default());
             let mut stream =
-                Self { gpu, queue, stages, pool: null, timeline: vk::Semaphore::null(), state };
+                Self { gpu, queue, pool: null, timeline: vk::Semaphore::null(), state };
             stream.pool = device.create_command_pool(&pool, None).map_err(failed)?;
             stream.timeline = device.create_semaphore(&timeline, None).map_err(failed)?;
             let batches = vk::CommandBufferAllocateInfo::default()
@@ -83,10 +126,12 @@ impl Stream {
         outcome.map_err(self.gpu.failed("run queued work"))
     }
 
-    /// Has `record` add one command after all earlier ones, given the batch and the command's slot.
+    /// Has `record` add one command after all earlier ones, given the batch and the command's slot. A
+    /// kernel that lists the buffers that it `uses` may run beside earlier ones that can't affect it.
     pub fn record(
         &self,
-        seconds: f64,
+        (stage, seconds): (Stage, f64),
+        uses: &[Use],
         record: impl FnOnce(vk::CommandBuffer, usize),
     ) -> Result<()> {
         self.step(|state| {
@@ -98,11 +143,12 @@ impl Stream {
                 // SAFETY: the batch's last use has ended.
                 unsafe { self.gpu.device.begin_command_buffer(batch, &info)? };
             }
-            self.barrier(
-                batch,
-                self.stages,
-                vk::AccessFlags::MEMORY_READ | vk::AccessFlags::MEMORY_WRITE,
-            );
+            let earlier = state.last_stage.replace(stage).unwrap_or(stage);
+            if !state.is_independent(uses) {
+                self.barrier(batch, earlier, stage);
+                state.uses.clear();
+            }
+            state.uses.extend(uses);
             record(batch, state.open_batch() * BATCH_LEN + state.len);
             (state.len, state.seconds) = (state.len + 1, state.seconds + seconds);
             if state.len == BATCH_LEN || state.seconds >= BATCH_SECONDS {
@@ -113,24 +159,19 @@ impl Stream {
         })
     }
 
-    /// Makes all earlier writes visible to these later accesses.
-    pub fn barrier(
-        &self,
-        batch: vk::CommandBuffer,
-        stages: vk::PipelineStageFlags,
-        access: vk::AccessFlags,
-    ) {
-        let order = vk::MemoryBarrier::default()
-            .src_access_mask(vk::AccessFlags::MEMORY_WRITE)
-            .dst_access_mask(access);
+    /// Makes the writes of one stage, and of all commands before it, visible to another.
+    pub fn barrier(&self, batch: vk::CommandBuffer, earlier: Stage, later: Stage) {
+        let order = [vk::MemoryBarrier::default()
+            .src_access_mask(earlier.writes)
+            .dst_access_mask(later.reads | later.writes)];
         // SAFETY: only a caller within `record` has a batch, which is open and locked.
         unsafe {
             self.gpu.device.cmd_pipeline_barrier(
                 batch,
-                self.stages,
-                stages,
+                earlier.flag,
+                later.flag,
                 Default::default(),
-                &[order],
+                &order,
                 &[],
                 &[],
             )

@@ -1,4 +1,5 @@
-//! Tests on a real Vulkan device. The conformance suite runs on each one too, in `check::tests`.
+//! Tests on a real Vulkan device. CI runs them apart, under the validation layers, because lavapipe
+//! compiles too slowly to join the tests that take every device.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -17,24 +18,21 @@ use crate::check::Check;
 use crate::{DType, Device, ErrorKind, Gemm, View, f16};
 
 /// The first device, as `change` makes it out to be.
-fn first_device(change: impl FnOnce(&mut Physical)) -> Option<Arc<dyn Backend>> {
-    let Some(mut physical) = list_devices().into_iter().flatten().flatten().next() else {
-        skip("there is no Vulkan device");
-        return None;
-    };
+fn first_device(change: impl FnOnce(&mut Physical)) -> Arc<dyn Backend> {
+    let mut physical = list_devices().unwrap().swap_remove(0).unwrap();
     physical.policy = Policy::Trust;
     change(&mut physical);
-    Some(physical.into_device(0))
+    physical.into_device(0)
 }
 
-fn open(change: impl FnOnce(&mut Physical)) -> Option<Device> {
-    first_device(change).as_ref().map(Device::of)
+fn open(change: impl FnOnce(&mut Physical)) -> Device {
+    Device::of(&first_device(change))
 }
 
 #[test]
-#[ignore = "slow: see .ci/vulkan.check"]
+#[ignore = "see .ci/vulkan.check"]
 fn the_whole_suite_passes_with_a_few_encodings() {
-    let device = first_device(|it| it.policy = Policy::Test { cache: None }).unwrap();
+    let device = first_device(|it| it.policy = Policy::Test { cache: None });
     let report = Check::of(device).few_encodings().run().unwrap();
     assert!(report.passed(), "{report}");
     eprintln!("{}", report.summary());
@@ -42,10 +40,9 @@ fn the_whole_suite_passes_with_a_few_encodings() {
 
 /// lavapipe claims to keep no subnormal values, so it would otherwise never run `f64`.
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn the_activations_conform_in_f64() {
-    let Some(device) = first_device(|it| it.description.vendor = Vendor::Nvidia) else {
-        return;
-    };
+    let device = first_device(|it| it.description.vendor = Vendor::Nvidia);
     if !device.info().dtypes.contains(&DType::F64) {
         return skip("the Vulkan device has no f64");
     }
@@ -55,11 +52,12 @@ fn the_activations_conform_in_f64() {
 }
 
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn halves_are_converted_exactly_without_the_devices_help() {
     let change = |it: &mut Physical| {
         it.description.float_controls.retain(|it| *it != (FloatControl::RoundsToNearest, 16))
     };
-    let Some(device) = open(change) else { return };
+    let device = open(change);
     let every: Vec<f16> = (0..=u16::MAX).map(f16::from_bits).collect();
     // These factors keep each value, halve it into ties among the subnormal ones, and round it anywhere.
     let factors = [1.0, 0.5, 1.5, 1.0 + 1.0 / 1024.0].map(f16::from_f32);
@@ -77,17 +75,19 @@ fn halves_are_converted_exactly_without_the_devices_help() {
 }
 
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn passes_are_exact_in_grids_of_few_workgroups() {
-    let Some(device) = first_device(|it| it.hardware.max_groups = 3) else { return };
+    let device = first_device(|it| it.hardware.max_groups = 3);
     converts_every_format(&*device, 1 << 16);
     dequantises_every_encoding(&*device, 150);
 }
 
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn a_kernel_reaches_beyond_the_range_of_a_descriptor() {
     // Vulkan promises a descriptor no more than this, and lavapipe gives no more.
     const RANGE: usize = (128 << 20) / size_of::<f32>();
-    let Some(device) = open(|_| {}) else { return };
+    let device = open(|_| {});
     let mut large = device.zeros::<f32>([RANGE + 8]).unwrap();
     let strides = [RANGE as isize + 2, 1];
     let (column, row) =
@@ -99,8 +99,9 @@ fn a_kernel_reaches_beyond_the_range_of_a_descriptor() {
 }
 
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn copies_and_commands_keep_their_order_past_every_buffer_and_batch() {
-    let Some(device) = open(|_| {}) else { return };
+    let device = open(|_| {});
     let values = Vec::from_iter((0..900_001).map(|it| it as f32));
     assert!(device.upload(&values).unwrap().to_vec().unwrap() == values);
     let (one, mut count) =
@@ -110,38 +111,39 @@ fn copies_and_commands_keep_their_order_past_every_buffer_and_batch() {
 }
 
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn the_largest_allocation_is_usable_and_no_more() {
-    let Some(device) = open(|it| it.hardware.max_buffer_bytes = 4112) else { return };
+    let device = open(|it| it.hardware.max_buffer_bytes = 4112);
     assert_eq!(device.zeros::<f32>([1028]).unwrap().to_vec().unwrap(), [0.0; 1028]);
     assert_eq!(device.zeros::<f32>([1029]).unwrap_err().kind(), ErrorKind::OutOfMemory);
 }
 
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn pipelines_are_kept_on_disk_and_a_damaged_one_is_built_again() {
     let cache = tempfile::tempdir().unwrap();
     let run = || {
-        let device = open(|it| it.policy = Policy::Test { cache: Some(cache.path().into()) })?;
+        let device = open(|it| it.policy = Policy::Test { cache: Some(cache.path().into()) });
         let product = Gemm::new(&[2.0_f32, 3.0], &[4.0_f32, 5.0]).on(&device).compute().unwrap();
         assert_eq!(product.to_vec().unwrap(), [23.0]);
         let file = fs::read_dir(cache.path().join("vulkan")).unwrap().next().unwrap().unwrap();
-        Some((file.path(), file.metadata().unwrap().modified().unwrap()))
+        (file.path(), file.metadata().unwrap().modified().unwrap())
     };
-    let Some(first) = run() else { return };
-    assert_eq!(run().unwrap(), first);
+    let first = run();
+    assert_eq!(run(), first);
     let mut damaged = fs::read(&first.0).unwrap();
     damaged[20] ^= 1;
     fs::write(&first.0, &damaged).unwrap();
-    assert_ne!(fs::read(run().unwrap().0).unwrap(), damaged);
+    assert_ne!(fs::read(run().0).unwrap(), damaged);
 }
 
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn a_matrix_kernel_that_gets_its_known_answer_wrong_gives_way() {
-    let Some(device) = open(|it| {
+    let device = open(|it| {
         it.planted_fault = Some(["own.col, j, own.slice + p", "own.col, j, own.slice"]);
         it.policy = Policy::Test { cache: None };
-    }) else {
-        return;
-    };
+    });
     let ones = vec![f16::ONE; 64 * 64];
     let ones = View::new(&ones, [64, 64]).unwrap();
     let product = Gemm::new(ones, ones).on(&device);
@@ -190,8 +192,9 @@ fn losing_its_devices(real: &'static ash::Instance) -> &'static ash::Instance {
 }
 
 #[test]
+#[ignore = "see .ci/vulkan.check"]
 fn a_lost_device_is_an_error_of_every_later_call_that_leaves_c_untouched() {
-    let Some(device) = open(|it| it.instance = losing_its_devices(it.instance)) else { return };
+    let device = open(|it| it.instance = losing_its_devices(it.instance));
     let queued = device.zeros::<f32>([4]).unwrap();
     let report = device.wait().unwrap_err();
     assert_eq!(report.kind(), ErrorKind::DeviceFailure);

@@ -47,17 +47,30 @@ INLINE bool split_panel(Ids ids, const PRIVATE float4* vectors, int power, SHARE
         const uint4 sizes = BIT_CAST(uint4, vectors[i]) * 2u - 1u;
         least = umin(umin(umin(umin(least, sizes.x), sizes.y), sizes.z), sizes.w);
         const float4 value = vectors[i] * two_to(power);
-        const ushort4 high = to_f16(value), low = to_f16((value - from_f16(high)) * LOW_SCALE);
+        // NVIDIA's compiler would drop a conversion to f16 and back, and so the low part.
+        const ushort4 high = BIT_CAST(ushort4, OPAQUE(BIT_CAST(uint2, to_f16(value))));
+        const ushort4 low = to_f16((value - from_f16(high)) * LOW_SCALE);
         SHARED uint4* own = row + i * (THREADS / in_row) * SPLIT_PITCH(width, is_a);
         ((SHARED ushort4*)own)[index % in_row] = high;
         ((SHARED ushort4*)(own + SPLIT_ROW(width, is_a)))[index % in_row] = low;
     }
-    return least >= 2u * bits_of_two_to(-16 - power) - 1u &&
-           largest_of(vectors, LOADS(width)) <= two_to(15 - power);
+    const bool is_small_enough = largest_of(vectors, LOADS(width)) <= two_to(15 - power);
+    return is_small_enough && least >= 2u * bits_of_two_to(-16 - power) - 1u;
+}
+
+// Fills a stage, and returns whether the guard lets all of it pass.
+INLINE bool split_step(Ids ids, const PRIVATE float4* of_a, const PRIVATE float4* of_b, int2 powers,
+                       SHARED uint4* stage, SHARED uint* has_failed) {
+    const bool a_passes = split_panel(ids, of_a, powers.x, stage, TILE_M, true);
+    const bool b_passes = split_panel(ids, of_b, powers.y, stage + SPLIT_LEN(TILE_M, true), TILE_N, false);
+    if (!a_passes || !b_passes) ATOMIC_MAX(has_failed, 1u);
+    BARRIER();
+    return *has_failed == 0u;
 }
 
 INLINE void multiply_parts(PRIVATE Matrices* sums, PRIVATE Matrices* cross, Subgroup own,
-                           const SHARED uint4* of_a, const SHARED uint4* of_b) {
+                           const SHARED uint4* of_a) {
+    const SHARED uint4* of_b = of_a + SPLIT_LEN(TILE_M, true);
     const int pitch_a = SPLIT_PITCH(TILE_M, true), pitch_b = SPLIT_PITCH(TILE_N, false);
 #pragma unroll
     for (int p = 0; p < TILE_K / MATRIX_K; p++) {
@@ -136,29 +149,28 @@ INLINE void emulate(UNIFORM Params* params, Ids ids, PRIVATE Loader* from_a, PRI
     survey((SHARED uint*)first_b, PITCH(TILE_N), THREADS - 1 - index_in_group(ids), from_b->cols,
            notes + 1, notes + 2);
     BARRIER();
-    const int power_a = power_for(notes[0]), power_b = power_for(notes[1]);
+    const int2 powers = {power_for(notes[0]), power_for(notes[1])};
 
     Matrices sums, cross;
     clear_matrices(&sums);
     clear_matrices(&cross);
+    const bool is_aligned = has_whole_vectors(from_a, &params->a, TILE_M, true) &&
+                            has_whole_vectors(from_b, &params->b, TILE_N, false);
     int stage = 0;
-    bool passes;
-    do {
-        SHARED uint4* panel_a = stages + stage * SPLIT_STAGE_LEN;
-        SHARED uint4* panel_b = panel_a + SPLIT_LEN(TILE_M, true);
-        const bool a_passes = split_panel(ids, next_a, power_a, panel_a, TILE_M, true);
-        const bool b_passes = split_panel(ids, next_b, power_b, panel_b, TILE_N, false);
-        if (!a_passes || !b_passes) ATOMIC_MAX(notes + 2 + stage, 1u);
-        BARRIER();
-        passes = notes[2 + stage] == 0u;
-        if (passes) {
+    bool passes = split_step(ids, next_a, next_b, powers, stages, notes + 2);
+#pragma unroll
+    for (int is_whole = 1; is_whole >= 0; is_whole--) {
+#pragma unroll 1
+        for (; passes && (is_whole ? is_aligned && *k_left >= 2 * TILE_K : *k_left > 0);) {
             *k_left -= TILE_K;
             const int rows = at_most(*k_left, TILE_K);
-            prefetch_panel(from_a, &params->a, rows, next_a, TILE_M, true);
-            prefetch_panel(from_b, &params->b, rows, next_b, TILE_N, false);
-            multiply_parts(&sums, &cross, subgroup_of_thread(ids), panel_a, panel_b);
+            prefetch_panel(from_a, &params->a, rows, next_a, TILE_M, true, is_whole);
+            prefetch_panel(from_b, &params->b, rows, next_b, TILE_N, false, is_whole);
+            multiply_parts(&sums, &cross, subgroup_of_thread(ids), stages + stage * SPLIT_STAGE_LEN);
+            stage ^= 1;
+            passes = split_step(ids, next_a, next_b, powers, stages + stage * SPLIT_STAGE_LEN,
+                                notes + 2 + stage);
         }
-        stage ^= 1;
-    } while (passes && *k_left > 0);
-    join_parts(&sums, &cross, ids, two_to(-power_a - power_b), stages, position, acc);
+    }
+    join_parts(&sums, &cross, ids, two_to(-powers.x - powers.y), stages, position, acc);
 }

@@ -3,31 +3,28 @@
 //
 // Each thread copies 16 codes of four rows of each operand, which are four words of the stored layout.
 
-#define STAGE_LEN (PANEL_LEN(TILE_M, true) + PANEL_LEN(TILE_N, false))
 #define CHUNKS (TILE_K / 16)
+
+// Codes are stored with 128 added.
+#define OFFSET_OF_CODES 0x80808080u
 
 typedef struct {
     Rows rows;
-    bool is_inside;
     uint4 words[4];
 } CodesLoader;
 
+// Rows beyond the edge repeat the last ones, whose sums the epilogue drops.
 INLINE void start_codes(PRIVATE CodesLoader* loader, UNIFORM Params* params, Ids ids,
                         const GLOBAL uchar* codes, Index first, Index len) {
-    const Index row = first + 4 * (index_in_group(ids) / CHUNKS);
+    const Index row = MIN_LONG(first + 4 * (index_in_group(ids) / CHUNKS), (len - 1) / 4 * 4);
     loader->rows = find_rows(params, codes, row);
-    loader->is_inside = row < len;
 }
 
-// Codes are stored with 128 added, so this is also a word of zeros.
-#define OFFSET_OF_CODES 0x80808080u
-
+// Beyond k it loads the first codes again, because a branch would delay the loads.
 INLINE void prefetch_codes(PRIVATE CodesLoader* loader, int position, int k) {
+    const int word = position < k ? position / 4 : 0;
 #pragma unroll
-    for (int i = 0; i < 4; i++) loader->words[i] = (uint4)(OFFSET_OF_CODES);
-    if (!loader->is_inside || position >= k) return;
-#pragma unroll
-    for (int i = 0; i < 4; i++) loader->words[i] = load_words(loader->rows, 0, position / 4 + i);
+    for (int i = 0; i < 4; i++) loader->words[i] = load_words(loader->rows, 0, word + i);
 }
 
 INLINE void store_row(SHARED uint4* to, uint4 codes) {
@@ -60,7 +57,8 @@ INLINE float4 scaled(float4 sum, float4 one, float4 other) {
 }
 
 KERNEL(uchar, Input) {
-    SHARED_ARRAY(uint4, stages, STAGES * STAGE_LEN);
+    SHARED_ARRAY(uint4, panel_a, 2 * PANEL_LEN(TILE_M, true));
+    SHARED uint4* panel_b = panel_a + PANEL_LEN(TILE_M, true);
     const Ids ids = THIS_THREAD;
     const Coord coord = coord_of_tile(&params, ids);
     const Position position = position_of_thread(ids);
@@ -75,20 +73,18 @@ KERNEL(uchar, Input) {
     prefetch_codes(&from_a, own, k);
     prefetch_codes(&from_b, own, k);
 
-    int stage = 0;
+#pragma unroll 1
     for (int start = 0; start < k; start += TILE_K) {
-        SHARED uint4* panel_a = stages + stage;
-        SHARED uint4* panel_b = panel_a + PANEL_LEN(TILE_M, true);
         // Zeros in one operand are enough to cancel the padding of both.
         store_codes(&from_a, ids, k - start - own, panel_a);
         store_codes(&from_b, ids, 16, panel_b);
-        BARRIER();
         prefetch_codes(&from_a, start + TILE_K + own, k);
         prefetch_codes(&from_b, start + TILE_K + own, k);
+        BARRIER();
         multiply_step(&acc, position, panel_a, panel_b);
-        if (STAGES == 2) stage ^= STAGE_LEN; else BARRIER();
+        BARRIER();
     }
-    collect_sums(&acc, position, stages);
+    collect_sums(&acc, position, panel_a);
 
     const Index row = coord.row + first_row(position), col = coord.col + first_col(position);
     if (col >= params.n) return;

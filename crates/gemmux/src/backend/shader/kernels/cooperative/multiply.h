@@ -1,5 +1,8 @@
 // The tile kernel's multiply step on cooperative matrices. It takes the place of fma.h.
 
+// Within the shared memory that devices allow, one long step beats two short ones.
+#define STAGES 1
+
 typedef uint4 Staged4;
 
 // Each row of a panel has one vector of padding, which spreads a matrix's rows over the banks.
@@ -57,7 +60,7 @@ INLINE void multiply_step(PRIVATE Accumulators* acc, Position position, const SH
 }
 
 INLINE SUM_VECTOR load_sums(const SHARED uint4* row, int col) {
-#if QUANTISED && !defined(INT8)
+#if QUANTISED && defined(HALVES)
     // weights.h has put the four columns of a vector a quarter of the tile apart.
     const SHARED Acc* first = (const SHARED Acc*)row + col;
     return MAKE_ACC4(first[0], first[THREADS_N], first[2 * THREADS_N], first[3 * THREADS_N]);

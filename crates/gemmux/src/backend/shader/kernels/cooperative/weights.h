@@ -8,7 +8,6 @@ typedef struct {
     Rows rows;
     // The thread's next unit in the weights, and its place in a panel.
     uint unit, place, quarter;
-    bool is_inside;
     // The terms of the loaded unit that lie within k.
     int terms;
     Quad quads[8];
@@ -19,18 +18,21 @@ INLINE void start_weights(PRIVATE WeightsLoader* loader, UNIFORM Params* params,
                           const PRIVATE Coord* coord, const GLOBAL Input* b) {
     loader->quarter = index_in_group(ids) % THREADS_N;
     loader->place = index_in_group(ids) / THREADS_N;
-    loader->is_inside = coord->col + 4 * loader->quarter < params->n;
+    // Columns beyond the edge repeat the last ones, whose sums the epilogue drops.
+    const int last = (at_most(params->n - coord->col, TILE_N) - 1) / 4;
+    const int col = 4 * at_most(loader->quarter, last);
     const GLOBAL uchar* weights = (const GLOBAL uchar*)b + params->b.origin;
-    loader->rows = find_rows(params, weights, first_weights(params, coord) + 4 * loader->quarter);
+    loader->rows = find_rows(params, weights, first_weights(params, coord) + col);
     loader->unit = (uint)k_start(params, coord) / UNIT + loader->place;
 }
 
 // Loads from the next panel, of which `rows` lie within k.
-INLINE void prefetch_weights(PRIVATE WeightsLoader* loader, UNIFORM Params* params, int rows) {
+INLINE void prefetch_weights(PRIVATE WeightsLoader* loader, UNIFORM Params* params, int rows,
+                             const bool is_whole) {
     const uint unit = loader->unit;
     loader->unit += TILE_K / UNIT;
-    loader->terms = loader->is_inside ? rows - (int)(loader->place * UNIT) : 0;
-    if (loader->terms <= 0) return;
+    loader->terms = rows - (int)(loader->place * UNIT);
+    if (!is_whole && loader->terms <= 0) return;
 #pragma unroll
     for (uint nth = 0; nth < 8u; nth++) loader->quads[nth] = load_quad(params, loader->rows, unit, nth);
     // Each half of a unit may be a group.
@@ -55,10 +57,10 @@ INLINE void decode_quad(const PRIVATE WeightsLoader* loader, UNIFORM Params* par
 }
 
 INLINE void store_weights(const PRIVATE WeightsLoader* loader, UNIFORM Params* params,
-                          SHARED uint4* panel) {
+                          SHARED uint4* panel, const bool is_whole) {
     const int apart = THREADS_N * PITCH(TILE_N, false);
     SHARED uint4* first = panel + loader->quarter * PITCH(TILE_N, false) + loader->place * (UNIT / 8);
-    if (loader->terms > 0) {
+    if (is_whole || loader->terms > 0) {
 #pragma unroll
         for (uint pair = 0; pair < 4u; pair++) {
             uint2 low[4], high[4];
@@ -70,6 +72,7 @@ INLINE void store_weights(const PRIVATE WeightsLoader* loader, UNIFORM Params* p
             }
         }
     }
+    if (is_whole) return;
     // Padding may round to Inf, which would make NaN of the zeros beyond A.
 #pragma unroll 1
     for (int word = loader->terms < 0 ? 0 : loader->terms / 2; word < (int)UNIT / 2; word++) {
