@@ -48,7 +48,7 @@ pub fn devices() -> Inventory {
 }
 
 impl Device {
-    /// Opens `auto`, `cpu`, `cuda:N`, `opencl:N`, `metal:N` or `coreml`. A bare `cuda` is the
+    /// Opens `auto`, `cpu`, `cuda:N`, `opencl:N`, `vulkan:N`, `metal:N` or `coreml`. A bare `cuda` is the
     /// strongest device of that back end.
     ///
     /// With a comma-separated list, each product of host matrices is split over those devices, in
@@ -144,8 +144,8 @@ impl Device {
         self.backend().map(|backend| backend.info())
     }
 
-    /// For an OpenCL device, the same processor under a better driver: the `cpu`, `cuda` or
-    /// `metal` device, or another OpenCL one. `auto` uses only that one.
+    /// For an OpenCL or Vulkan device, the same processor under a better driver: the `cpu`, `cuda` or
+    /// `metal` device, or another of those two. `auto` uses only that one.
     pub fn same_as(&self) -> Option<Self> {
         duplicates::preferred_duplicate(&**self.backend()?, registry::listed()).map(Self::of)
     }

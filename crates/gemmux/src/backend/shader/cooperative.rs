@@ -62,15 +62,23 @@ impl Elements {
         }
     }
 
-    /// The tiles that matrices of this shape divide.
+    /// The tiles that matrices of this shape divide. One gets twice the threads if each would hold more
+    /// than `max_sums`.
     #[allow(dead_code, reason = "only Vulkan has cooperative matrices")]
-    pub fn tiles(self, shape: [usize; 3], subgroup_threads: usize) -> impl Iterator<Item = Tile> {
+    pub fn tiles(
+        self,
+        shape: [usize; 3],
+        subgroup_threads: usize,
+        max_sums: usize,
+    ) -> impl Iterator<Item = Tile> {
         let table = match self {
             Self::F16 | Self::Bf16 => HALF_TILES,
             Self::Int8 => INT8_TILES,
             Self::EmulatedF32 => EMULATING_TILES,
         };
         table.iter().filter_map(move |&(sizes @ [m, n, k], threads, slices)| {
+            let threads = threads
+                << u8::from(m * n > threads * max_sums && matches!(self, Self::F16 | Self::Bf16));
             let subgroups = grid_of_subgroups(sizes, shape, threads / subgroup_threads, slices)?;
             let cooperative =
                 Cooperative { elements: self, shape, subgroups, col_major: [true; 2] };

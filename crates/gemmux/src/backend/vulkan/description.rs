@@ -65,15 +65,16 @@ impl Description {
         shapes.min_by_key(|shape| shape.map(|len| len.ilog2().abs_diff(4)).iter().sum::<u32>())
     }
 
-    fn matrix_tiles(&self, matrix_speed: f64) -> Vec<Tile> {
+    fn matrix_tiles(&self, plain: &Hardware) -> Vec<Tile> {
         // Three products and the split must beat one of plain multiply-adds. A software device has
         // emulation too, since it is there to test kernels.
-        let emulates = matrix_speed > 4.0 || self.kind == DeviceKind::Cpu;
+        let emulates = plain.matrix_speed > 4.0 || self.kind == DeviceKind::Cpu;
         let kinds = [Elements::F16, Elements::Bf16, Elements::Int8]
             .into_iter()
             .chain(emulates.then_some(Elements::EmulatedF32));
-        let tiles =
-            kinds.filter_map(|it| Some(it.tiles(self.shape_for(it)?, self.subgroup_threads)));
+        let tiles = kinds.filter_map(|it| {
+            Some(it.tiles(self.shape_for(it)?, self.subgroup_threads, plain.core.thread_acc_words))
+        });
         tiles
             .flatten()
             .filter(|it| it.threads() <= self.max_subgroups * self.subgroup_threads)
@@ -92,7 +93,7 @@ impl Description {
         Hardware {
             cores: self.cores.unwrap_or(assumed_cores),
             max_groups: self.max_groups,
-            matrix_tiles: self.matrix_tiles(plain.matrix_speed).leak(),
+            matrix_tiles: self.matrix_tiles(&plain).leak(),
             ..plain
         }
     }
