@@ -5,6 +5,7 @@
 
 use once_cell::race::OnceBox;
 
+pub(crate) use affinity::{current_core, may_use_core};
 pub(super) use affinity::{process_cores, with_process_affinity};
 
 /// The cores of the machine or the container. No affinity mask or thread limit changes the count,
@@ -135,6 +136,15 @@ mod affinity {
         Mask::of_process().map_or(usize::MAX, |mask| mask.len()).min(machine_cores())
     }
 
+    pub fn may_use_core(core: usize) -> bool {
+        Mask::of_process().is_none_or(|mask| mask.with_core(core) == mask)
+    }
+
+    pub fn current_core() -> Option<usize> {
+        // SAFETY: the call only reports.
+        unsafe { libc::sched_getcpu() }.try_into().ok()
+    }
+
     /// Runs `work` on any of the process's cores, so that the threads that it starts inherit them all.
     pub fn with_process_affinity<R>(work: impl FnOnce() -> R) -> R {
         Mask::of_process().unwrap_or(Mask([0; WORDS])).added_during(work)
@@ -150,6 +160,14 @@ mod affinity {
 
     pub fn process_cores() -> usize {
         super::machine_cores()
+    }
+
+    pub fn may_use_core(_core: usize) -> bool {
+        true
+    }
+
+    pub fn current_core() -> Option<usize> {
+        None
     }
 
     pub fn with_process_affinity<R>(work: impl FnOnce() -> R) -> R {

@@ -1,5 +1,6 @@
 //! What the processor says about itself.
 
+use super::topology::Topology;
 use super::units::Units;
 use crate::host::cores::machine_cores;
 
@@ -12,6 +13,8 @@ pub(super) struct Machine {
     pub cores: usize,
     pub is_amd: bool,
     pub units: Units,
+    /// It is read only once a product has threads.
+    pub topology: fn() -> &'static Topology,
 }
 
 impl Machine {
@@ -37,6 +40,7 @@ impl Machine {
             cores: machine_cores(),
             is_amd: is_amd(),
             units: Units::detect(),
+            topology: Topology::get,
         }
     }
 }
@@ -46,11 +50,13 @@ pub(super) use system::sysctl;
 pub(super) use system::{cache_bytes, model};
 
 #[cfg(target_arch = "x86_64")]
-use system::{is_amd, is_hybrid};
+use system::is_amd;
+#[cfg(target_arch = "x86_64")]
+pub(super) use system::is_hybrid;
 
 /// Elsewhere the sizes are those of one fixed core, whichever core asks.
 #[cfg(not(target_arch = "x86_64"))]
-fn is_hybrid() -> bool {
+pub(super) fn is_hybrid() -> bool {
     false
 }
 

@@ -4,7 +4,8 @@
 //!
 //! - [`plan`] chooses a method by the [`cost`] model, and [`catalogue`] offers the same choices to
 //!   the shared ranking loop. An invariant product keeps one [`order`] whatever the method.
-//! - [`split_k`] and [`work`] cut the product into tasks for the thread [`pool`].
+//! - [`split_k`] and [`work`] cut the product into tasks for the thread [`pool`], along the lines of the
+//!   caches' [`topology`].
 //! - [`methods`] has the BLIS-like loop nest, and the independent paths for small or thin products.
 //! - [`macrokernel`] covers one block of C with the microkernels of [`gemmux_microkernels`].
 //!
@@ -27,6 +28,7 @@ mod pool;
 mod product;
 mod quantised;
 mod split_k;
+mod topology;
 mod triangle;
 mod units;
 mod weights;

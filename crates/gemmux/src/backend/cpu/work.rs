@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::partition::{Granularity, Task, Tasks};
+use super::Context;
+use super::partition::{Granularity, Partition, Task};
 use super::product::{Products, blocks};
 use super::workspace::{ThreadWorkspaces, with_workspace};
-use super::{Context, pool};
 use crate::error::Result;
 use crate::host::float::in_default_mode;
 use crate::host::interrupt::Watch;
@@ -47,12 +47,18 @@ impl Work<'_> {
             if threads == 1 {
                 return run_task(&Task::whole(products), workspace);
             }
-            let tasks = Tasks::of(products, needs.granularity, threads, cycles);
             let workspaces = ThreadWorkspaces::new(workspace, needs.workspace_bytes);
-            pool::run(threads, tasks.len(), context.watch, &|thread, task| {
-                run_task(&tasks.get(task), workspaces.get(thread));
-            });
+            let partition =
+                self.partition([products.len(), products.first.m, products.first.n], needs, cycles);
+            partition.run(context.watch, &|thread, task, _| run_task(task, workspaces.get(thread)));
         })
+    }
+
+    /// Cuts some of the products' C, which takes this many cycles, for the threads.
+    pub fn partition(&self, sizes: [usize; 3], needs: &TaskNeeds, cycles: f64) -> Partition {
+        let (is_triangle, topology) =
+            (self.products.first.mask.is_some(), (self.context.machine.topology)());
+        Partition::new((sizes, is_triangle), needs.granularity, (self.threads, topology), cycles)
     }
 
     /// Polls the watch between slices of the task. Slices never cut `k`, so they change no bits.

@@ -9,9 +9,9 @@ mod nest;
 pub(super) use copy::Integers;
 use gemmux_microkernels::{InstructionSet, IntegerKernel};
 
-use super::partition::{Granularity, Tasks, useful_threads};
-use super::pool;
+use super::partition::{Granularity, Partition, useful_threads};
 use super::product::even_block;
+use super::topology::Topology;
 use super::workspace::{ThreadWorkspaces, with_workspace};
 use crate::backend::{Kernel, Operands};
 use crate::error::Result;
@@ -106,30 +106,21 @@ impl IntegerProduct {
     /// As for [`Kernel::run`], with the operands of this product's own problem.
     unsafe fn run_tasks(&self, operands: &Operands<'_>) -> Result<()> {
         let (Self { problem, kernel, .. }, bytes) = (self, self.offsets()[3]);
-        let (threads, tasks) = in_default_mode(|| {
+        let (threads, partition) = in_default_mode(|| {
             let threads = useful_threads(self.cycles()).clamp(1, available_threads());
             let sizes = [problem.batch.len(), problem.m(), problem.n()];
             let granularity =
                 Granularity { rows: kernel.mr, cols: kernel.nr, extra_rows: 32, extra_cols: 16 };
-            let shares = super::triangle::shares(threads, problem.triangle.is_some());
-            (
-                threads,
-                Tasks::new(
-                    sizes,
-                    granularity,
-                    shares,
-                    if threads > 1 { self.cycles() } else { 0.0 },
-                ),
-            )
+            let cycles = if threads > 1 { self.cycles() } else { 0.0 };
+            let (shape, topology) = ((sizes, problem.triangle.is_some()), Topology::get());
+            (threads, Partition::new(shape, granularity, (threads, topology), cycles))
         });
         with_workspace(ThreadWorkspaces::bytes(bytes, threads), |workspace| {
             let workspaces = ThreadWorkspaces::new(workspace, bytes);
             let run = |watch: Watch<'_>| {
-                pool::run(threads, tasks.len(), watch, &|thread, task| {
+                partition.run(watch, &|thread, task, _| {
                     // SAFETY: the caller's contract, and each task has its own part of C.
-                    unsafe {
-                        self.run_task(&tasks.get(task), operands, workspaces.get(thread), watch)
-                    }
+                    unsafe { self.run_task(task, operands, workspaces.get(thread), watch) }
                 });
                 watch.outcome()
             };

@@ -8,13 +8,15 @@
 mod block_sizes;
 mod inside;
 mod nest;
-mod shared_a;
+mod slabs;
 mod small;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use gemmux_microkernels::{Kernels, Panels, RawMatrix};
+use gemmux_microkernels::{CACHE_LINE, Kernels, Panels, RawMatrix};
 
 use super::{
     Block, Context, Granularity, Layout, Loops, Macrokernel, Prefetch, Product, Products, Result,
@@ -24,7 +26,7 @@ use super::{
 use crate::backend::cpu::macrokernel::SHORT_K;
 use crate::backend::cpu::triangle::{Mask, edge_rows};
 use block_sizes::{BAccess, BlockSizes, TRANSPOSING_MC, prefers_whole_rows};
-use shared_a::SharedA;
+use slabs::Slabs;
 pub use small::Small;
 
 /// A band is the rows whose sums are buffered at once. B is packed again for each band, which costs
@@ -163,14 +165,24 @@ impl Blocked {
         matches!(self.sums, Sums::InChunkBuffer | Sums::InBandBuffer)
     }
 
+    /// Packed panels of B that start here.
+    fn panels(&self, kernels: &Kernels, start: *mut u8) -> Panels {
+        let cols = kernels.nr.min(kernels.vectors_for(self.nc) * kernels.lanes);
+        let first = RawMatrix::row_major(start, cols, kernels.accumulator);
+        // The spare row keeps panels out of each other's cache sets.
+        Panels {
+            first,
+            width: kernels.nr,
+            stride: first.row_stride * (kernels.steps(self.kc) + 1) as isize,
+        }
+    }
+
     /// The buffers in a workspace, and the bytes that they take.
     fn buffers(&self, kernels: &Kernels, start: *mut u8) -> (Buffers, usize) {
-        let mut layout = Layout { start, bytes: 0, dtype: kernels.accumulator };
-        // The spare row keeps panels out of each other's cache sets.
-        let (steps, panel_rows) = (kernels.steps(self.kc), kernels.steps(self.kc) + 1);
+        let (b, steps) = (self.panels(kernels, start), kernels.steps(self.kc));
         let panels = if self.packs_b() { self.nc.div_ceil(kernels.nr) } else { 0 };
-        let panel_cols = kernels.nr.min(kernels.vectors_for(self.nc) * kernels.lanes);
-        let b = layout.take(panels * panel_rows, panel_cols);
+        let bytes = (panels * b.stride as usize).next_multiple_of(CACHE_LINE);
+        let mut layout = Layout { start, bytes, dtype: kernels.accumulator };
         let a = layout.take(usize::from(self.packs_a) * self.mc, kernels.leading_dimension(steps));
         let sum_rows = match self.sums {
             Sums::ScaledInC | Sums::RawInC => 0,
@@ -179,7 +191,6 @@ impl Blocked {
         };
         let sums = layout.take(sum_rows, kernels.leading_dimension(self.nc));
         let partial = layout.take(self.partial_rows, kernels.leading_dimension(self.nc));
-        let b = Panels { first: b, width: kernels.nr, stride: b.row_stride * panel_rows as isize };
         (Buffers { a, b, sums, partial }, layout.bytes)
     }
 
@@ -271,9 +282,9 @@ impl Loops for Blocked {
                 }
             });
         }
-        if let Some(shared) = SharedA::new(self, work) {
+        if let Some(slabs) = Slabs::new(self, work) {
             // SAFETY: the caller's contract holds.
-            return unsafe { shared.run(work) };
+            return unsafe { slabs.run(work) };
         }
         work.for_each_task(&self.needs(work.context.kernels), &|task, context, workspace| {
             // SAFETY: the caller's contract holds, and the task's part of C is this thread's.

@@ -14,7 +14,7 @@ use std::ops::Range;
 use gemmux_microkernels::{Epilogue, Kernels, Panels, RawMatrix};
 
 use super::inside::cover_inside_triangle;
-use super::shared_a::PackedA;
+use super::slabs::Packed;
 use super::{
     BAccess, Block, Blocked, Buffers, Context, Macrokernel, Prefetch, Product, Products, Sums,
     TRANSPOSING_MC, Task, Visitor, add_to, blocks, multiplying, pack_a, prefetch_rounds,
@@ -25,12 +25,12 @@ use crate::backend::cpu::triangle::run_masked_epilogue;
 const FMAS_PER_POLL: usize = 8 << 20;
 
 impl Blocked {
-    /// Runs the loops over the batch, the bands and NC. With `packed_a`, the loops cover only the
-    /// blocks of `k` that it holds.
+    /// Runs the loops over the batch, the bands and NC. With `packed`, which starts at the task, the loops
+    /// cover only the blocks of `k` that it holds.
     pub(super) unsafe fn run_task(
         &self,
         (products, task): (&Products<'_>, &Task),
-        packed_a: Option<PackedA>,
+        packed: Option<Packed>,
         context: Context<'_>,
         workspace: *mut u8,
     ) {
@@ -40,8 +40,6 @@ impl Blocked {
             let next_product = (self.prefetches_b && index + 1 < task.batch.end)
                 .then(|| task.part_of(products, index + 1));
             for rows in blocks(product.m, self.band_rows) {
-                let packed_a = packed_a
-                    .map(|a| PackedA { first: a.first.at(task.rows.start + rows.start, 0), ..a });
                 for cols in blocks(product.n, self.nc) {
                     let part = product.part(rows.clone(), cols.clone());
                     if part.needed_cols(0..part.m).is_empty() {
@@ -51,8 +49,9 @@ impl Blocked {
                         true => Some(product.part(rows.clone(), cols.end..product.n)),
                         false => next_product,
                     };
+                    let packed = packed.map(|it| it.at(rows.start, cols.start));
                     // SAFETY: the caller's contract holds for this part.
-                    unsafe { self.run_part(&part, next.as_ref(), packed_a, &buffers, context) };
+                    unsafe { self.run_part(&part, next.as_ref(), packed, &buffers, context) };
                     if context.watch.is_raised() {
                         return;
                     }
@@ -66,20 +65,26 @@ impl Blocked {
         &self,
         part: &Product,
         next: Option<&Product>,
-        packed_a: Option<PackedA>,
+        packed: Option<Packed>,
         buffers: &Buffers,
         Context { kernels, watch, .. }: Context<'_>,
     ) {
-        let (first, count) = packed_a.map_or((0, usize::MAX), |a| (a.first_block, a.blocks));
-        let (packs_a, buffers_chunk) =
-            (self.packs_a && packed_a.is_none(), self.sums == Sums::InChunkBuffer);
+        let (first, count) = packed.map_or((0, usize::MAX), |it| (it.first_block, it.blocks));
+        let (packs_a, buffers_chunk) = (
+            self.packs_a && packed.is_none_or(|it| it.a.is_none()),
+            self.sums == Sums::InChunkBuffer,
+        );
         let prefetch =
             Prefetch { a: self.prefetch.a && !packs_a, c: self.prefetch.c && !buffers_chunk };
         for (index, terms) in self.steps_of(part.k).skip(first).take(count).enumerate() {
-            // SAFETY: the source is within B, and the buffer holds the largest block.
-            self.for_each_b_packing(part, &terms, buffers.b, |source, size, target| unsafe {
-                (kernels.of(source.dtype).pack_b)(source, size, target);
-            });
+            let of_block = packed.map(|it| it.of_block(index));
+            let (packed_a, packed_b) = (of_block.and_then(|it| it.a), of_block.and_then(|it| it.b));
+            if packed_b.is_none() {
+                // SAFETY: the source is within B, and the buffer holds the largest block.
+                self.for_each_b_packing(part, &terms, buffers.b, |source, size, target| unsafe {
+                    (kernels.of(source.dtype).pack_b)(source, size, target);
+                });
+            }
             // SAFETY: each matrix of a block is a part of the caller's, or a buffer that holds one.
             let (tiles, steps) = (&mut unsafe { multiplying(kernels) }, kernels.steps(terms.len()));
             let rounds = |rows| prefetch_rounds(kernels, [rows, part.n, steps]);
@@ -87,7 +92,9 @@ impl Blocked {
                 true => Some((part, terms.end)),
                 false => next.map(|next| (next, first * self.kc)),
             };
-            if let Some((owner, start)) = following.filter(|_| self.prefetches_b) {
+            if let Some((owner, start)) =
+                following.filter(|_| self.prefetches_b && packed_b.is_none())
+            {
                 self.prefetch_block(owner, start, rounds(part.m), tiles);
             }
             let finishes = self.has_epilogue(part) && terms.end == part.k;
@@ -116,10 +123,11 @@ impl Blocked {
                 let mut chunk = part.part(rows.clone(), first_panel * kernels.nr..cols.end);
                 let mut block = self.block((&chunk, rows.start), &terms, buffers, kernels);
                 if self.packs_b() {
+                    block.b = packed_b.unwrap_or(block.b);
                     block.b.first = block.b.panel(first_panel);
                 }
                 if let Some(a) = packed_a {
-                    block.a = a.first.moved_by(a.block_stride * index as isize).at(rows.start, 0);
+                    block.a = a.at(rows.start, 0);
                 } else if packs_a {
                     let (a, size) = (chunk.a.at(0, terms.start), (chunk.m, terms.len()));
                     // SAFETY: the chunk is within A, and the buffer holds the largest chunk.

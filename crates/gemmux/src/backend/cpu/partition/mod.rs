@@ -3,21 +3,30 @@
 //! No cut goes through `k`, so each element of C is summed in the same order however many tasks
 //! there are.
 
+mod domains;
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 
+pub(super) use domains::Partition;
+
 use super::product::{Product, Products};
-use super::triangle::shares;
-use crate::host::float::in_default_mode;
 
 /// A thread must have this many cycles of work to repay its start.
 pub(super) const CYCLES_PER_THREAD: f64 = 16_000.0;
 
 /// Tasks this long cost nothing to hand out, and let a fast core take work from a slow one.
 const CYCLES_PER_SPARE_TASK: f64 = 100_000.0;
-const MAX_TASKS_PER_THREAD: usize = 8;
+
+/// The most tasks for each thread where the cores are alike, and where they differ.
+const MAX_TASKS_PER_THREAD: [usize; 2] = [8, 32];
 
 /// Finer tasks may multiply the work by this much.
 const TOLERATED_OVERHEAD: f64 = 1.02;
+
+/// Where cores differ, the others wait for a slow one's last task, for about this many of their own.
+const STRAGGLING_TASKS: usize = 2;
 
 /// Whether work of this many cycles could use a second thread.
 #[inline]
@@ -96,32 +105,24 @@ impl Cut {
     }
 }
 
+/// A grid of tasks for threads that share a cache.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Tasks {
+struct Tasks {
     batch: Cut,
     rows: Cut,
     cols: Cut,
 }
 
 impl Tasks {
-    pub fn of(
-        products: &Products<'_>,
-        granularity: Granularity,
-        threads: usize,
-        cycles: f64,
-    ) -> Self {
-        let Product { m, n, mask, .. } = products.first;
-        let shares = shares(threads, mask.is_some());
-        in_default_mode(|| Self::new([products.len(), m, n], granularity, shares, cycles))
-    }
-
     /// Chooses the finest cut that is predicted to end about as soon as any.
-    pub fn new(
+    fn new(
         [batch, m, n]: [usize; 3],
         granularity: Granularity,
-        threads: usize,
+        (threads, is_hybrid): (usize, bool),
         cycles: f64,
     ) -> Self {
+        let max_tasks_per_thread = MAX_TASKS_PER_THREAD[usize::from(is_hybrid)];
+        let straggling = if is_hybrid { STRAGGLING_TASKS } else { 0 };
         let whole = Self {
             batch: Cut::new(batch, 1),
             rows: Cut::new(m, granularity.rows),
@@ -131,11 +132,11 @@ impl Tasks {
             let (rows, cols) = (tasks.rows.longest(), tasks.cols.longest());
             let area =
                 (rows + granularity.extra_rows) as f64 * (cols + granularity.extra_cols) as f64;
-            (tasks.len().div_ceil(threads) * tasks.batch.longest()) as f64 * area
+            ((tasks.len().div_ceil(threads) + straggling) * tasks.batch.longest()) as f64 * area
         };
         let max_each = (cycles / threads as f64 / CYCLES_PER_SPARE_TASK) as usize;
         let (mut best, mut shortest) = (whole, duration(&whole));
-        for doublings in 0..=max_each.clamp(1, MAX_TASKS_PER_THREAD).ilog2() {
+        for doublings in 0..=max_each.clamp(1, max_tasks_per_thread).ilog2() {
             let cuts = whole.cuts(threads << doublings).map(|tasks| (duration(&tasks), tasks));
             if let Some((time, tasks)) = cuts.min_by(|one, other| one.0.total_cmp(&other.0))
                 && time <= shortest * TOLERATED_OVERHEAD
@@ -158,63 +159,16 @@ impl Tasks {
         })
     }
 
-    pub fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.batch.parts * self.rows.parts * self.cols.parts
     }
 
-    pub fn get(&self, index: usize) -> Task {
+    fn get(&self, index: usize) -> Task {
         let (rest, col) = (index / self.cols.parts, index % self.cols.parts);
         Task {
             batch: self.batch.part(rest / self.rows.parts),
             rows: self.rows.part(rest % self.rows.parts),
             cols: self.cols.part(col),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const GRANULARITY: Granularity =
-        Granularity { rows: 6, cols: 64, extra_rows: 8, extra_cols: 4 };
-
-    fn all_tasks(sizes: [usize; 3], threads: usize) -> Vec<Task> {
-        let tasks = Tasks::new(sizes, GRANULARITY, threads, 1e9);
-        (0..tasks.len()).map(|index| tasks.get(index)).collect()
-    }
-
-    #[test]
-    fn tasks_cover_each_element_once() {
-        for sizes @ [batch, m, n] in [[1, 1, 1], [1, 100, 700], [3, 37, 130], [50, 7, 5]] {
-            for threads in [1, 2, 3, 7, 64] {
-                let mut visits = vec![0; batch * m * n];
-                for Task { batch, rows, cols } in all_tasks(sizes, threads) {
-                    assert!(
-                        rows.start % GRANULARITY.rows == 0 && cols.start % GRANULARITY.cols == 0
-                    );
-                    for row in batch.flat_map(|index| rows.clone().map(move |row| index * m + row))
-                    {
-                        visits[row * n..][cols.clone()].iter_mut().for_each(|count| *count += 1);
-                    }
-                }
-                assert!(visits.iter().all(|&count| count == 1), "{sizes:?} on {threads}");
-            }
-        }
-    }
-
-    #[test]
-    fn many_cores_stay_busy_whichever_axis_is_long() {
-        for sizes in
-            [[1, 4096, 4096], [1, 100_000, 3], [1, 4, 65_536], [1000, 8, 8], [12, 768, 768]]
-        {
-            for threads in [6, 64, 96] {
-                let tasks = all_tasks(sizes, threads);
-                let area = |task: &Task| task.batch.len() * task.rows.len() * task.cols.len();
-                let longest = tasks.iter().map(area).max().unwrap() * tasks.len().div_ceil(threads);
-                let busy = sizes.iter().product::<usize>() as f64 / (longest * threads) as f64;
-                assert!(busy > 0.75, "{sizes:?} keeps {threads} threads {busy} busy");
-            }
         }
     }
 }
