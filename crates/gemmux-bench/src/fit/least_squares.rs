@@ -12,9 +12,12 @@ use rayon::prelude::*;
 
 use super::samples::{Predict, Product};
 
-/// Changing a constant by a factor of e costs as much as one time that is 5% off. This keeps the
+/// Changing a constant by a factor of e costs as much as one time that is 10% off. This keeps the
 /// old value of a constant that the times say nothing about.
-const PRIOR_WEIGHT: f64 = 0.05;
+const PRIOR_WEIGHT: f64 = 0.1;
+
+/// An error that all kernels of a product have in common changes no choice, so most of it is forgiven.
+const FORGIVEN_SHARE: f64 = 0.7;
 
 const DIFFERENCE_STEP: f64 = 1e-3;
 
@@ -36,9 +39,12 @@ impl Objective<'_> {
             // The choice is among the fastest kernels, so their errors count most.
             let best = product.times.iter().map(|it| it.1).fold(f64::INFINITY, f64::min);
             let errors = product.log_errors(&(self.predict)(product, &constants)?)?;
-            let weighted = errors.into_iter().zip(&product.times);
+            let weights = Vec::from_iter(product.times.iter().map(|it| (best / it.1).powi(2)));
+            let weighted = errors.iter().zip(&weights);
+            let common = weighted.clone().map(|(error, weight)| error * weight).sum::<f64>()
+                / weights.iter().sum::<f64>();
             residuals
-                .extend(weighted.map(|(error, (_, seconds))| error * (best / seconds).powi(2)));
+                .extend(weighted.map(|(error, weight)| (error - FORGIVEN_SHARE * common) * weight));
         }
         residuals.extend(log_ratios.iter().map(|log_ratio| PRIOR_WEIGHT * log_ratio));
         Ok(residuals.into())

@@ -19,12 +19,12 @@ use crate::report::distinct;
 use crate::run::supervisor;
 
 const DEFAULT_KERNELS: usize = 6;
-const DEFAULT_RANDOM_SHAPES: usize = 100;
+const DEFAULT_GENERATED_SHAPES: usize = 200;
 
 #[derive(Subcommand)]
 pub enum Step {
-    /// Times the 6 best-ranked kernels (or --sweep N) on the default shapes and 100 random ones (or
-    /// --random N), without peers. The CPU uses all its threads, as its model assumes
+    /// Times the 6 best-ranked kernels (or --sweep N) on the default shapes and 200 generated ones (or
+    /// --generated N, or --random N), without peers. The CPU uses all its threads, as its model assumes
     Measure {
         platform: Platform,
         /// Write the times here
@@ -71,7 +71,9 @@ fn measure(platform: Platform, path: &Path, mut settings: Settings) -> Result<bo
     }
     if !settings.lists_shapes() {
         settings.keeps_default_shapes = true;
-        settings.random.get_or_insert(DEFAULT_RANDOM_SHAPES);
+        if settings.random.is_none() {
+            settings.generated.get_or_insert(DEFAULT_GENERATED_SHAPES);
+        }
     }
     if platform == Platform::Cpu && settings.kernel.is_none() {
         // The CPU's model doesn't compare instruction sets, so only the best one is measured.

@@ -8,6 +8,7 @@ use clap::{Args, ValueEnum};
 use gemmux::{DType, Precision};
 
 use super::data::Distribution;
+use super::generator::{Limits, generate};
 use super::shape::{self, Shape};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -69,7 +70,10 @@ pub struct Settings {
     /// where every other one has multiples of 64
     #[arg(long, value_name = "N")]
     pub random: Option<usize>,
-    /// The seed of --random
+    /// Measure N shapes from published models' layers, gradients and attention, and of arbitrary sizes
+    #[arg(long, value_name = "N")]
+    pub generated: Option<usize>,
+    /// The seed of --random and --generated
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// Use only these peers, or `none`
@@ -129,7 +133,7 @@ pub struct Settings {
     /// Save the results here, after each row
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
-    /// Measure the default list of shapes too, beside --shape, --shapes and --random
+    /// Measure the default list of shapes too, beside those that are asked for
     #[arg(skip)]
     pub keeps_default_shapes: bool,
     /// Be the worker process, starting at this case
@@ -225,7 +229,16 @@ impl Settings {
             let (largest, multiple) = if on_cpu { (2048, 1) } else { (16384, 64) };
             shapes.extend(shape::random(count, self.seed, largest, multiple));
         }
-        if self.keeps_default_shapes || (!self.lists_shapes() && self.random.is_none()) {
+        if let Some(count) = self.generated {
+            shapes.extend(generate(
+                count,
+                self.seed,
+                if on_cpu { Limits::CPU } else { Limits::GPU },
+            ));
+        }
+        if self.keeps_default_shapes
+            || (!self.lists_shapes() && self.random.or(self.generated).is_none())
+        {
             shapes.extend(shape::parse_csv(if on_cpu {
                 shape::CPU_LIST
             } else {

@@ -32,8 +32,9 @@ pub fn markdown(reports: &[Report]) -> String {
         format!("| {name} | {sizes} | {} |\n", cells.join(" | "))
     };
     let mean = |name: &str, suite: Option<&str>| {
-        line(&format!("**{name}**"), "geometric mean", &|series| {
-            Some(format!("**{:.2}x**", series.mean(suite)?.geometric))
+        line(&format!("**{name}**"), "geometric mean, median, worst", &|series| {
+            let mean = series.mean(suite)?;
+            Some(format!("**{:.2}x**, {:.2}x, {:.2}x", mean.geometric, mean.median, mean.lowest))
         })
     };
 

@@ -91,20 +91,30 @@ pub(super) struct Series<'a> {
 /// The ratios of a group of rows.
 pub(super) struct Mean {
     pub geometric: f64,
+    pub median: f64,
     pub lowest: f64,
+    /// The median of our shares of the limit.
+    pub percent_of_limit: Option<f64>,
     pub count: usize,
+}
+
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
 }
 
 impl Series<'_> {
     /// The mean ratio of one suite, or of all rows.
     pub(super) fn mean(&self, suite: Option<&str>) -> Option<Mean> {
         let rows = self.rows.iter().filter(|row| suite.is_none_or(|name| row.shape.suite == name));
-        let ratios: Vec<f64> = rows.filter_map(Row::ratio).collect();
+        let ratios: Vec<f64> = rows.clone().filter_map(Row::ratio).collect();
         let logarithms: f64 = ratios.iter().map(|ratio| ratio.ln()).sum();
         Some(Mean {
             geometric: (logarithms / ratios.len() as f64).exp(),
             lowest: ratios.iter().copied().reduce(f64::min)?,
+            percent_of_limit: median(rows.filter_map(Row::percent_of_limit).collect()),
             count: ratios.len(),
+            median: median(ratios)?,
         })
     }
 

@@ -5,7 +5,7 @@ use super::results::{Measurement, Report, Row, distinct};
 fn columns(cells: [&str; 12]) -> String {
     let [suite, shape, dtype, time, ours, peer, ratio, limit, errors, host, name, kernel] = cells;
     let line = format!(
-        "{suite:<8}{shape:<22}{dtype:<7}{time:>10}{ours:>10}{peer:>10}{ratio:>7}{limit:>6} \
+        "{suite:<10}{shape:<22}{dtype:<7}{time:>10}{ours:>10}{peer:>10}{ratio:>7}{limit:>6} \
          {errors:>15} {host:>9} {name:<14} {kernel}"
     );
     line.trim_end().into()
@@ -80,12 +80,16 @@ pub fn summary(report: &Report) -> String {
         let suites = distinct(series.rows.iter().map(|row| Some(row.shape.suite.as_str())));
         for suite in suites.into_iter().chain([None]) {
             let Some(mean) = series.mean(suite) else { continue };
+            let limit =
+                mean.percent_of_limit.map(|it| format!(", median share of the limit {it:.0}%"));
             text += &format!(
-                "  {:<8} geometric mean {:.3}, lowest {:.2}, of {}\n",
+                "  {:<9} geometric mean {:.3}, median {:.2}, worst {:.2}, of {}{}\n",
                 suite.unwrap_or("all"),
                 mean.geometric,
+                mean.median,
                 mean.lowest,
-                mean.count
+                mean.count,
+                limit.unwrap_or_default()
             );
         }
     }
