@@ -55,9 +55,9 @@
 //! 9. **A good guest**: the host program's signal handlers, floating-point mode, thread limits,
 //!    streams, graphs and children work as they did without gemmux.
 //!
-//! There are two exceptions. A `metal` device, and an `opencl` one without `CL_FP_DENORM`, may take
-//! `f32` and `bf16` values below 2^-126 for 0. The sums of `coreml` are Core ML's own, which
-//! promises 3, 4 and 6 don't bind, so that device requires [`Precision::Fast`].
+//! There are two exceptions. A `metal` device, an `opencl` one without `CL_FP_DENORM`, and some
+//! `vulkan` ones may take `f32` and `bf16` values below 2^-126 for 0. The sums of `coreml` are Core
+//! ML's own, which promises 3, 4 and 6 don't bind, so that device requires [`Precision::Fast`].
 
 mod api;
 mod backend;

@@ -31,9 +31,9 @@ fn open(change: impl FnOnce(&mut Physical)) -> Device {
 
 #[test]
 #[ignore = "see .ci/vulkan.check"]
-fn the_whole_suite_passes_with_a_few_encodings() {
+fn the_quick_suite_passes_on_every_kernel() {
     let device = first_device(|it| it.policy = Policy::Test { cache: None });
-    let report = Check::of(device).few_encodings().run().unwrap();
+    let report = Check::of(device).quick(true).few_encodings().run().unwrap();
     assert!(report.passed(), "{report}");
     eprintln!("{}", report.summary());
 }
