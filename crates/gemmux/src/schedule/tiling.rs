@@ -13,6 +13,10 @@ use crate::tensor::{AXES, Region, Sizes};
 /// With more tiles than this, copies overlap no better with kernels, and the kernels get slower.
 const MAX_TILES_FOR_OVERLAP: f64 = 16.0;
 
+/// Each tile has a fixed cost, and the copies that no kernel hides shrink with their number. So the best
+/// number grows as the root of the size.
+const MEBIBYTES_PER_TILE_SQUARED: f64 = 12.0;
+
 /// Overlap is not worth a shorter side: copies would move short runs, and kernels lose their reuse.
 const MIN_SIDE_FOR_OVERLAP: usize = 256;
 
@@ -119,7 +123,11 @@ impl Tiling {
     ) -> Option<Self> {
         let whole = copies.space.region();
         let mebibytes = copies.bytes().iter().sum::<usize>() as f64 / f64::from(1 << 20);
-        let wanted = if overlaps { mebibytes.sqrt().min(MAX_TILES_FOR_OVERLAP) } else { 1.0 };
+        let wanted = if overlaps {
+            (mebibytes / MEBIBYTES_PER_TILE_SQUARED).sqrt().min(MAX_TILES_FOR_OVERLAP)
+        } else {
+            1.0
+        };
         let halved = |tile: &Sizes, k_weight: f64, min_side| {
             let weight = |axis| if axis == K_AXIS { k_weight } else { 1.0 };
             copies.halved(*tile, weight, min_side)

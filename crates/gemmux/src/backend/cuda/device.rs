@@ -220,7 +220,10 @@ impl Drop for CudaDevice {
 
 fn describe(card: &Card) -> DeviceInfo {
     let gpu = &card.gpu;
-    let on_tensor_cores = Float::ALL.iter().filter(|&&dtype| gpu.mma_rate(dtype).is_some());
+    let on_tensor_cores = Float::ALL.iter().filter(|&&dtype| match dtype {
+        Float::F16 => gpu.turing_mma_rate().is_some(),
+        _ => gpu.mma_rate(dtype).is_some(),
+    });
     DeviceInfo {
         name: format!("cuda:{}", card.ordinal),
         model: card.model.clone(),

@@ -177,6 +177,7 @@ impl Gpu {
             memory_bytes: memory_gib << 30,
             cycles_per_second,
             bytes_per_second,
+            has_tensor_cores: capability >= 70,
         }
     }
 }

@@ -15,6 +15,18 @@ pub(super) struct Gpu {
     pub cycles_per_second: f64,
     /// The peak bandwidth of its memory.
     pub bytes_per_second: f64,
+    /// See [`has_tensor_cores`].
+    pub has_tensor_cores: bool,
+}
+
+/// Some Turing GPUs, such as the GTX 16 series and the T1000, run `mma.sync` on slow stand-ins for tensor
+/// cores. Only the model's name tells them apart.
+pub(super) fn has_tensor_cores(capability: u32, model: &str) -> bool {
+    let mut words = model.split(|it: char| !it.is_ascii_alphanumeric());
+    match capability {
+        75 => words.any(|it| it.starts_with("RTX") || ["T4", "T4G", "T10", "T40"].contains(&it)),
+        _ => capability >= 70,
+    }
 }
 
 impl Gpu {
@@ -33,7 +45,8 @@ impl Gpu {
 
     pub fn target(&self) -> Target {
         match self.capability {
-            ..80 => Target::Sm60,
+            ..75 => Target::Sm60,
+            75..80 => Target::Sm75,
             80..90 => Target::Sm80,
             90 => Target::Sm90a,
             _ => Target::Sm90,
@@ -73,13 +86,21 @@ impl Gpu {
         }
     }
 
-    /// The same rate through `mma.sync`, where `F32` is TF32. It is `None` where the GPU lacks the
+    /// The same rate in f16 through Turing's form of `mma.sync`, which later GPUs have too.
+    pub fn turing_mma_rate(&self) -> Option<f64> {
+        match self.capability {
+            // This is a GeForce card's rate, and half of a T4's, whose power limit lowers its clock.
+            75 => self.has_tensor_cores.then_some(256.0),
+            _ => self.mma_rate(Float::F16).map(|rate| rate / 2.0),
+        }
+    }
+
+    /// The same rate through Ampere's forms of `mma.sync`, where `F32` is TF32. It is `None` where the GPU lacks the
     /// instruction or gains nothing from it.
     pub fn mma_rate(&self, dtype: Float) -> Option<f64> {
         let half_precision = match self.capability {
             ..80 => return None,
-            80 => 1024.0,
-            90..=103 => 800.0,
+            80 | 90..=103 => 1024.0,
             // GeForce cards halve the rate when they accumulate in f32.
             _ => 256.0,
         };
@@ -88,6 +109,29 @@ impl Gpu {
             Float::F32 => Some(half_precision / 2.0),
             Float::F64 if self.capability == 90 => Some(128.0),
             Float::F64 => self.is_for_data_centres().then_some(64.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_some_turing_gpus_have_tensor_cores() {
+        for model in [
+            "Tesla T4",
+            "GRID T4-16Q",
+            "NVIDIA T4G",
+            "NVIDIA GeForce RTX 2060 SUPER",
+            "GRID RTX6000-8Q",
+        ] {
+            assert!(has_tensor_cores(75, model), "{model}");
+        }
+        for model in
+            ["NVIDIA GeForce GTX 1660 Ti", "NVIDIA T400 4GB", "Quadro T1000", "GeForce MX450"]
+        {
+            assert!(!has_tensor_cores(75, model), "{model}");
         }
     }
 }

@@ -91,8 +91,8 @@ fn either_way(random: &mut Random, (a, b): (Values, Values)) -> (Values, Values)
     random.pick(&[(a, b), (b, a)])
 }
 
-/// Uses each pair as A and B and the other way round, at a size for tensor cores and at a small k,
-/// where the error bound is tightest.
+/// Uses each pair as A and B and the other way round, at a size for tensor cores, at a small k,
+/// where the error bound is tightest, and by a few aligned rows, for kernels that split as they go.
 fn both_ways(pairs: &[(Values, Values)], random: &mut Random) -> Vec<Case> {
     let mut cases = Vec::new();
     for &(a, b) in pairs {
@@ -100,6 +100,10 @@ fn both_ways(pairs: &[(Values, Values)], random: &mut Random) -> Vec<Case> {
             for shape in [single(256, 256, 512), single(200, 264, 40)] {
                 cases.push(plain(DType::F32, shape, random).with_inputs(a, b));
             }
+            let by_few = random.pick(&[single(136, 40, 1032), single(40, 136, 1032)]);
+            cases.push(
+                random.pick(&Variant::plain()).case(DType::F32, by_few, ALIGNED).with_inputs(a, b),
+            );
         }
     }
     cases
@@ -176,6 +180,10 @@ fn add_f32_many_tiles(suite: &mut Suite) {
     };
     suite.add("many-tiles", case(nt, ALIGNED, Integers(90), Integers(90)).exact());
     suite.add(LARGE, case(nn, DENSE, ORDINARY, Diagonal(1.0)).exact());
+    // A long product of such rows skips the emulation.
+    let long =
+        nn.case(DType::F32, single(2048, 2048, 2056), ALIGNED).with_inputs(ORDINARY, Permutation);
+    suite.add(LARGE, Case { is_sampled: true, ..long }.exact());
     let pairs = [
         (Positive, Positive),
         (Positive, Diagonal(1.0)),

@@ -16,7 +16,7 @@ fn one_gpu(gpu: Mock) -> (Device, std::sync::Arc<crate::backend::mock::State>) {
 
 #[test]
 fn each_operand_crosses_once_when_it_fits() {
-    for (sizes @ [m, n, k], beta) in [([1104, 1312, 700], 0.0), ([2112, 528, 300], 1.0)] {
+    for (sizes @ [m, n, k], beta) in [([3504, 3712, 20], 0.0), ([6112, 2128, 9], 1.0)] {
         let (device, state) = one_gpu(gpu("cuda:0", 1e13, 1024 * MIB));
         Case::new(sizes, beta).assert_right_on(&device);
         let (sent, fetched) = (state.sent_bytes.load(Relaxed), state.fetched_bytes.load(Relaxed));

@@ -8,7 +8,7 @@ use nvml_wrapper::Nvml;
 use super::sys::{self, DeviceAttribute as Attribute};
 use super::{Context, check};
 use crate::backend::DeviceUsage;
-use crate::backend::cuda::gpu::Gpu;
+use crate::backend::cuda::gpu::{Gpu, has_tensor_cores};
 use crate::error::{Result, bail};
 
 /// The first driver with tensor maps and PTX 8.0, as `1000 * major + 10 * minor`.
@@ -76,9 +76,11 @@ impl Card {
         };
         let memory_hertz = 1e3 * f64::from(get(Attribute::MemoryClockRate).unwrap_or(0));
         let bus_bytes = f64::from(get(Attribute::GlobalMemoryBusWidth).unwrap_or(0) / 8);
+        let capability =
+            10 * get(Attribute::ComputeCapabilityMajor)? + get(Attribute::ComputeCapabilityMinor)?;
         let gpu = Gpu {
-            capability: 10 * get(Attribute::ComputeCapabilityMajor)?
-                + get(Attribute::ComputeCapabilityMinor)?,
+            capability,
+            has_tensor_cores: has_tensor_cores(capability, &text(&model)),
             multiprocessors: get(Attribute::MultiprocessorCount)? as usize,
             block_shared_bytes: get(Attribute::MaxSharedMemoryPerBlockOptIn)?
                 .max(get(Attribute::MaxSharedMemoryPerBlock)?),

@@ -22,10 +22,18 @@ pub(super) fn rounding(additions: f64, parts: f64) -> f64 {
     ONE_ADDITION * (additions / (parts * parts) + parts - 1.0).sqrt()
 }
 
-/// The error of an emulated product. `interval` is one of [`PROMOTION_INTERVALS`].
-pub(crate) fn expected_error(k: usize, interval: u32, parts: usize) -> f64 {
+/// The error of an emulated product. `interval` is one of [`PROMOTION_INTERVALS`]. Each part is summed
+/// in `runs`, which have their own sums.
+pub(crate) fn expected_error(k: usize, interval: u32, parts: usize, runs: usize) -> f64 {
     let truncation = TRUNCATION[(PROMOTION_INTERVALS[0] / interval).ilog2() as usize];
-    truncation.hypot(rounding(k as f64 / f64::from(interval), parts as f64))
+    let (parts, additions) = (parts as f64, k as f64 / f64::from(interval));
+    let in_parts = rounding(additions / parts, runs as f64) / parts.sqrt();
+    truncation.hypot(in_parts).hypot(rounding(0.0, parts))
+}
+
+/// The runs of a part's promotions with the least [`rounding`].
+pub(super) fn best_runs(part_len: usize, interval: u32) -> usize {
+    (2.0 * part_len as f64 / f64::from(interval)).cbrt().round().max(1.0) as usize
 }
 
 /// The most error that an emulated product may have, where C is `[m, n, matrices]`.
@@ -35,7 +43,7 @@ pub(crate) fn expected_error(k: usize, interval: u32, parts: usize) -> f64 {
 /// lowered to the error of such a kernel, with 128x128 tiles and generous split-K.
 ///
 /// The limits on that split, and the floors, are a chosen margin: docs/precision.md says how they
-/// were set. Whatever their values, the requirement holds if no floor exceeds `rounding(MIN_K, 1)`.
+/// were set. The requirement holds whatever their values.
 pub(super) fn error_budget(k: usize, [m, n, matrices]: [usize; 3], multiprocessors: usize) -> f64 {
     const TILE: f64 = 128.0;
     let [k, m, n, matrices] = [k, m, n, matrices].map(|size| size as f64);
@@ -55,5 +63,5 @@ pub(super) fn error_budget(k: usize, [m, n, matrices]: [usize; 3], multiprocesso
     let parts = (k / tiles.max(TILE)).min(max_parts_per_sm / tiles_per_sm);
     // `rounding(k, parts)` has its minimum here.
     let best_parts = (2.0 * k).cbrt();
-    rounding(k, parts.min(best_parts).max(1.0)).max(floor)
+    rounding(k, parts.min(best_parts).max(1.0)).max(floor).min(rounding(k, 1.0))
 }

@@ -3,13 +3,43 @@
 //! It is the multistage kernel's code, as the launch's second job, on the same threads. So the host
 //! never waits to learn whether a tile needs it.
 
+use super::record::{ALWAYS_FALLS_BACK, RECORD_BYTES};
 use crate::backend::cuda::kernels::pipelined::{Spec, TileThreads, accumulate};
-use crate::backend::cuda::kernels::wgmma::Consumer;
+use crate::backend::cuda::kernels::wgmma::{self, Consumer};
 use crate::backend::cuda::kernels::{Epilogue, Fragment, Slot, Tile, argument, in_second_job};
 use crate::backend::cuda::ptx::*;
 
 /// The named barriers below this one belong to the block and to the consumers' turns.
 const FIRST_BARRIER: u32 = 3;
+
+/// A look at the records delays the start, which only a block with this many terms can afford.
+const MIN_TERMS_FOR_SAMPLING: u32 = 4096;
+
+/// Whether the emulation is worth running. It is not if half of a sample of an operand's rows always
+/// fall back, as in a permutation matrix. Every warp takes the same sample.
+pub(super) fn is_worth_trying(spec: &wgmma::Spec) -> Pred {
+    let clusters = blocks() / spec.shape.cluster_size();
+    let terms = Real::from_count(Tile::items()) * Real::from_count(argument!(part_len));
+    let is_long = !terms.below(Real::from_count(clusters * MIN_TERMS_FOR_SAMPLING));
+    let most_special = Word::ZERO.variable();
+    when(is_long, || {
+        let spread = |count: Word| count.high_product(lane() << 27);
+        let tile = Tile::locate(spread(Tile::items()));
+        let slots =
+            [Slot::RecordsOfA, Slot::RecordsOfB].into_iter().zip(Slot::OPERANDS).enumerate();
+        let statuses = slots.filter(|&(side, _)| spec.method.planes(side) > 1).map(
+            |(_, (records, operand))| {
+                let record =
+                    records.origin_of_part(&tile).element(spread(operand.rows()), RECORD_BYTES);
+                load(record, RECORD_BYTES, Pred::ALWAYS)[1]
+            },
+        );
+        for status in Vec::from_iter(statuses) {
+            most_special.set(most_special.max(lanes_with(!status.below(ALWAYS_FALLS_BACK))));
+        }
+    });
+    uniform(most_special).below(WARP / 2)
+}
 
 /// Multiplies and stores one tile. No thread may still be using the shared memory of `threads`.
 pub(super) fn recompute_tile(spec: &Spec, place: (Tile, [Word; 2]), threads: TileThreads) {
@@ -73,23 +103,32 @@ impl FallbackFlags<'_> {
         self.0.has_deferred.set(self.0.has_deferred | value);
     }
 
-    pub fn recompute_flagged_tiles(&self, fallback: &Spec) {
+    /// With `takes_all`, the flags were never written.
+    pub fn recompute_flagged_tiles(&self, fallback: &Spec, takes_all: Pred) {
         let Consumer { spec, scheduler, warpgroup, has_deferred, .. } = *self.0;
         let (shape, bytes) = (&spec.shape, fallback.block().shared_bytes);
         assert!(shape.consumers * bytes <= spec.buffers_offset(), "the stages are too small");
         // Once all consumers are here, every load into the stages has landed and been read.
         let id = (FIRST_BARRIER + shape.consumers).into();
         NamedBarrier { id, threads: shape.consumers * WARPGROUP }.wait();
-        when(has_deferred.above(0), || {
+        when(has_deferred.above(0) | takes_all, || {
             let shared = shared_base() + warpgroup * bytes;
             let threads = TileThreads { shared, barrier: self.barrier() };
             let (first_item, item_step) = scheduler.items_of(shape, warpgroup);
             for_each(first_item, Tile::items(), item_step, |item| {
                 let tile = Tile::locate_in_triangle(item);
                 let (flag, is_inside) = self.flag_of(&tile);
-                // This barrier also waits for the threads that still read the previous tile.
-                let is_set = threads.barrier.any(load(flag, 4, is_inside)[0].above(0));
-                when(is_set, || recompute_tile(fallback, (tile, self.corner(&tile)), threads));
+                let is_flagged = load(flag, 4, is_inside & !takes_all)[0].above(0);
+                let ([row, col], piece) = (self.corner(&tile), fallback.shape.tile[1]);
+                let recompute = |offset: Word| {
+                    // This barrier also waits for the threads that still read the previous tile.
+                    let is_set = threads.barrier.any(is_flagged | (takes_all & is_inside));
+                    when(is_set, || recompute_tile(fallback, (tile, [row, col + offset]), threads));
+                };
+                match piece == shape.cols {
+                    true => recompute(Word::ZERO),
+                    false => for_each(Word::ZERO, shape.cols.into(), piece, recompute),
+                }
             });
         });
     }

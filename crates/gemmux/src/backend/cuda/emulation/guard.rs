@@ -5,11 +5,23 @@ use crate::backend::cuda::kernels::{Fragment, Slot, Tile, argument};
 use crate::backend::cuda::ptx::*;
 
 /// The record of a row of A or a column of B, decoded.
-struct Record {
+pub(super) struct Record {
     /// The row's share of the bits of two powers of two, which together undo the scales.
     halves: [Word; 2],
     /// The number of its underflowed values. A sum must be larger for each of them to be kept.
     underflows: Real,
+}
+
+impl Record {
+    pub fn decode(exponent: Word, status: Word) -> Self {
+        let half = (exponent + 1) << 22;
+        let rounded_down = half & f32::INFINITY.to_bits();
+        let underflows = Real::from_count(status - 1)
+            .or_else(status.below(ALWAYS_FALLS_BACK), f64::INFINITY)
+            // A row of zeros gives exact sums with any finite row.
+            .or_else(status.above(0), f64::from(f32::MIN));
+        Self { halves: [rounded_down, half * 2 - rounded_down], underflows }
+    }
 }
 
 /// Reads the records at `offsets` from `first`. Rows beyond the edge count as rows of zeros.
@@ -18,15 +30,13 @@ fn read_records(slot: Slot, tile: &Tile, first: Word, offsets: &[u32], total: Wo
     let decoded = |&offset| {
         let record =
             load(records.element(offset, RECORD_BYTES), RECORD_BYTES, inside.above(offset));
-        let (half, status) = ((record[0] + 1) << 22, record[1]);
-        let rounded_down = half & f32::INFINITY.to_bits();
-        let underflows = Real::from_count(status - 1)
-            .or_else(status.below(ALWAYS_FALLS_BACK), f64::INFINITY)
-            // A row of zeros gives exact sums with any finite row.
-            .or_else(status.above(0), f64::from(f32::MIN));
-        Record { halves: [rounded_down, half * 2 - rounded_down], underflows }
+        Record::decode(record[0], record[1])
     };
     offsets.iter().map(decoded).collect()
+}
+
+pub(super) fn read_rows(tile: &Tile, fragment: &Fragment) -> Vec<Record> {
+    read_records(Slot::RecordsOfA, tile, fragment.row, &fragment.rows, argument!(m))
 }
 
 /// Eight lanes hold each column, so the warp reads every record once and shuffles it to them.
@@ -53,11 +63,10 @@ fn read_columns(tile: &Tile, fragment: &Fragment) -> Vec<Record> {
 /// the fallback. `cross_sums` are the sums of the two cross products, before their scaling.
 pub(super) fn unscale(
     tile: &Tile,
-    fragment: &Fragment,
-    cross_sums: &[Vec<Real>],
+    (fragment, cross_sums): (&Fragment, &[Vec<Real>]),
+    rows: &[Record],
     barrier: NamedBarrier,
 ) -> (Vec<Vec<Real>>, Pred) {
-    let rows = read_records(Slot::RecordsOfA, tile, fragment.row, &fragment.rows, argument!(m));
     let cols = read_columns(tile, fragment);
     let mut needs_fallback = Pred::constant(false);
     let mut values = fragment.values.clone();

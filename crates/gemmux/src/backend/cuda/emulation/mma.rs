@@ -2,7 +2,7 @@
 
 use super::LOW_SCALE;
 use super::fallback::recompute_tile;
-use super::guard::unscale;
+use super::guard::{read_rows, unscale};
 use crate::backend::cuda::kernels::pipelined::mma::{Sums, TensorCores, zeros};
 use crate::backend::cuda::kernels::pipelined::{
     Multiplier, Registers, Spec, TileThreads, accumulate, serpentine,
@@ -53,7 +53,8 @@ pub(super) fn generate(spec: &Spec, fallback: &Spec) {
     // The tile is located again, so that the mainloop need not keep it in registers.
     let (tile, corner) = spec.shape.locate();
     let cross = products.cores.fragment_of(|pick| pick(&products.cross));
-    let (values, needs_fallback) = unscale(&tile, &sums, &cross.values, threads.barrier);
+    let (values, needs_fallback) =
+        unscale(&tile, (&sums, &cross.values), &read_rows(&tile, &sums), threads.barrier);
     let store = || Epilogue::new(spec.epilogue, &tile).write(&Fragment { values, ..sums });
     either(needs_fallback, || recompute_tile(fallback, (tile, corner), threads), store);
 }

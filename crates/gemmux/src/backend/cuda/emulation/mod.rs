@@ -13,12 +13,16 @@
 //! 3. The [`guard`] undoes the scales, and finds the tiles with Inf, NaN or too much underflow.
 //! 4. The [`fallback`] computes those tiles again with IEEE arithmetic, in the same kernel.
 //!
+//! Where a large operand meets few rows, a pass over it would take most of the time. The [`fused`]
+//! mainloop then splits it in registers.
+//!
 //! [`accuracy`] chooses the promotion interval and the least split of k, [`plan`] makes the
 //! launches, and [`cost`] prices them.
 
 pub(super) mod accuracy;
 mod cost;
 mod fallback;
+mod fused;
 mod guard;
 mod mma;
 mod plan;
@@ -39,11 +43,15 @@ use super::plan::Family;
 use super::ptx::Target;
 use crate::format::Float;
 
+/// The indices of the planes.
+const HIGH: u32 = 0;
+const LOW: u32 = 1;
+
 /// The low plane is scaled by this, which keeps it out of f16's subnormal range.
 const LOW_SCALE: f64 = 2048.0;
 
 /// Below this k, the emulation's error would be above that of a plain FMA sum.
-pub(super) const MIN_K: usize = 256;
+pub(super) const MIN_K: usize = 64;
 
 /// This limit keeps a count of underflows below [`record::ALWAYS_FALLS_BACK`].
 const MAX_K: usize = 1 << 29;
@@ -59,6 +67,11 @@ pub(super) fn families(gpu: &Gpu) -> Vec<Family> {
             cooperative(128, 64, [1, 2]),
         ];
         families.extend(shapes.map(|shape| Family::Wgmma(Method::Emulated, shape)));
+        // A fused kernel has a fourth set, and A's planes.
+        let shapes = [(80, 2), (80, 1), (64, 2), (64, 1), (48, 1), (32, 1)];
+        let fused =
+            |(cols, across)| Family::Wgmma(Method::Fused, cooperative(128, cols, [1, across]));
+        families.extend(shapes.map(fused));
     }
     // Three f16 products and the split must still be faster than one product with FMAs.
     if gpu.mma_rate(Float::F16) > Some(4.0 * gpu.fma_rate(Float::F32)) {

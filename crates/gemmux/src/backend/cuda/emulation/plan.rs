@@ -1,11 +1,12 @@
 //! The launches of an emulated product. One or two launches split both operands into f16 planes,
 //! and the last multiplies the planes.
 
-use super::accuracy::{PROMOTION_INTERVALS, error_budget, expected_error};
+use super::accuracy::{PROMOTION_INTERVALS, best_runs, error_budget, expected_error};
 use super::split::{self, Pass};
 use super::{MAX_K, MIN_K};
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::{Unit, tile};
+use crate::backend::cuda::kernels::wgmma::Method;
 use crate::backend::cuda::kernels::{Major, Slot, Spec};
 use crate::backend::cuda::plan::{Array, Builder, Family, Launch, Parts, Product};
 use crate::backend::gpu::SplitK;
@@ -51,11 +52,26 @@ fn intervals(family: Family) -> &'static [u32] {
     }
 }
 
+/// How the stages of a part are cut into runs. Only a fused kernel has more than one.
+fn runs(family: Family, interval: u32, parts: Parts) -> SplitK {
+    let is_fused = matches!(family, Family::Wgmma(Method::Fused, _));
+    SplitK::new(
+        parts.len / family.tile().1,
+        if is_fused { best_runs(parts.len, interval) } else { 1 },
+    )
+}
+
 /// The accuracy rule for this product, as a test of a promotion interval and a split of k.
-fn accuracy_rule(product: &Product, gpu: &Gpu) -> impl Fn(u32, Parts) -> bool + use<> {
+fn accuracy_rule(
+    family: Family,
+    product: &Product,
+    gpu: &Gpu,
+) -> impl Fn(u32, Parts) -> bool + use<> {
     let (k, budget) =
         (product.k(), error_budget(product.k(), product.whole_c, gpu.multiprocessors));
-    move |interval, parts| expected_error(k, interval, parts.count) <= budget
+    move |interval, parts| {
+        expected_error(k, interval, parts.count, runs(family, interval, parts).parts) <= budget
+    }
 }
 
 /// For each of the family's promotion intervals, the fewest parts of k that meet the accuracy rule.
@@ -65,7 +81,8 @@ pub(crate) fn accurate_splits(
     gpu: &Gpu,
 ) -> impl Iterator<Item = usize> {
     intervals(family).iter().filter_map(move |&interval| {
-        let (k, tile_k, is_accurate) = (product.k(), family.tile().1, accuracy_rule(product, gpu));
+        let (k, tile_k, is_accurate) =
+            (product.k(), family.tile().1, accuracy_rule(family, product, gpu));
         // Beyond this, more parts add to the error.
         let useful = (k as f64).cbrt() as usize;
         (1..useful).find(|&parts| is_accurate(interval, Parts::new(k, tile_k, parts)))
@@ -77,19 +94,30 @@ pub(crate) fn accurate_splits(
 pub(crate) fn add_launches(builder: &mut Builder<'_>, product: &Product) -> Option<()> {
     let Builder { gpu, family, parts, .. } = *builder;
     let chosen = &mut builder.choices.emulation.promotion_interval;
-    let is_enough = |&interval: &u32| accuracy_rule(product, gpu)(interval, parts);
-    *chosen = Some(chosen.or_else(|| intervals(family).iter().copied().find(is_enough))?);
-    let a = split_operand(builder, product, 0)?;
-    let b = match product.triangle.is_some_and(|it| it.shares_operand) {
-        true => a.reused(builder),
-        false => split_operand(builder, product, 1)?,
+    let is_enough = |&interval: &u32| accuracy_rule(family, product, gpu)(interval, parts);
+    let interval = chosen.or_else(|| intervals(family).iter().copied().find(is_enough))?;
+    *chosen = Some(interval);
+    let a = match family {
+        Family::Wgmma(Method::Fused, _) if !product.operands[0].suits_tma(product.major_of(0)) => {
+            return None;
+        }
+        Family::Wgmma(Method::Fused, _) => None,
+        _ => Some(split_operand(builder, product, 0)?),
     };
-    builder.push_together([a.measure, b.measure])?;
-    builder.push_together([Some(a.convert), Some(b.convert)])?;
+    let b = match a.as_ref().filter(|_| product.triangle.is_some_and(|it| it.shares_operand)) {
+        Some(a) => a.reused(builder),
+        None => split_operand(builder, product, 1)?,
+    };
+    let (measure, convert, records, planes) = match a {
+        Some(a) => (a.measure, Some(a.convert), Some(a.records), a.planes),
+        None => (None, None, None, product.operands[0]),
+    };
+    builder.push_together([measure, b.measure])?;
+    builder.push_together([convert, Some(b.convert)])?;
 
-    let planes = Product { operands: [a.planes, b.planes], ..*product };
+    let planes = Product { operands: [planes, b.planes], ..*product };
     // The fallback recomputes the tile that one warpgroup or one block checks as a whole.
-    let (launch, guarded) = match family {
+    let (mut launch, [rows, cols]) = match family {
         Family::Wgmma(method, shape) => {
             let guarded = [shape.consumer_rows, shape.cols];
             let tiles = [0, 1].map(|side| product.mn()[side].div_ceil(guarded[side] as usize));
@@ -102,12 +130,18 @@ pub(crate) fn add_launches(builder: &mut Builder<'_>, product: &Product) -> Opti
         }
         Family::Direct(_) | Family::Quantised(_) => return None,
     };
+    // It covers any other width than a power of two in pieces, and narrow ones take more terms at once.
+    let cols = 1 << cols.trailing_zeros();
     let (unit, k, stages) =
         if gpu.widens_f32() { (Unit::WideMma, 16, 3) } else { (Unit::Fma, 8, 4) };
-    let shape = tile(guarded, k, [guarded[0] / 32, 2], stages, 1);
+    let shape = match cols {
+        ..64 => tile([rows, cols], 64, [4, 1], stages, 1),
+        _ => tile([rows, cols], k, [rows / 32, 2], stages, 1),
+    };
     let fallback = builder.pipelined_launch(product, unit, shape)?;
-    let launch = launch.with(Slot::RecordsOfA, a.records).with(Slot::RecordsOfB, b.records);
-    builder.push(launch.with_second_job(fallback))
+    launch.arrays[Slot::RecordsOfA as usize] = records;
+    launch.run_stages = runs(family, interval, parts).steps_per_part as u32;
+    builder.push(launch.with(Slot::RecordsOfB, b.records).with_second_job(fallback))
 }
 
 fn split_operand(
@@ -133,6 +167,8 @@ fn split_operand(
         (_, Major::Mn) if are_plenty && parts.len > 2048 => 32,
         (_, Major::Mn) if fills_gpu || parts.len <= 512 => 8,
         (_, Major::Mn) => 16,
+        (_, Major::K) if parts.len <= 64 => 4,
+        (_, Major::K) if parts.len <= 256 => 8,
         (_, Major::K) if parts.len <= 2048 => 32,
         (_, Major::K) => 256,
     };

@@ -4,6 +4,8 @@
 //! [`ALWAYS_FALLS_BACK`] or more for a special row, and otherwise 1 more than the number of values
 //! that underflowed in f16.
 
+use crate::backend::cuda::ptx::*;
+
 pub(super) const RECORD_BYTES: u32 = 8;
 
 /// A record holds the biased exponent of the row's largest value less this, and at least 0.
@@ -31,3 +33,18 @@ pub(super) const INTEGER_UNDERFLOW_EXPONENT: u32 = 127 + 28 - EXPONENT_OFFSET;
 /// The status of a row with Inf or NaN, or with underflowed integers. It is also that of a row whose
 /// only nonzero value is a power of two, because products with such a row must be exact.
 pub(super) const ALWAYS_FALLS_BACK: u32 = 1 << 30;
+
+/// `largest` is the bits of the row's largest magnitude.
+pub(super) fn recorded_exponent(largest: Word) -> Word {
+    ((largest >> 23) - EXPONENT_OFFSET).max(0)
+}
+
+pub(super) fn scale_of(exponent: Word) -> Real {
+    Real::Single((Word::from(LARGEST_SCALE_EXPONENT) - exponent) << 23)
+}
+
+/// Whether the row selects, or is not finite.
+pub(super) fn is_special(largest: Word, nonzeros: Word) -> Pred {
+    const FRACTION_BITS: u32 = 0x007f_ffff;
+    (nonzeros.equals(1) & (largest & FRACTION_BITS).equals(0)) | largest.above(f32::MAX.to_bits())
+}

@@ -16,7 +16,6 @@ const THREADS: u32 = 256;
 const VECTORS: u32 = 4;
 const STATISTICS_BYTES: u32 = 16;
 const MAGNITUDE_BITS: u32 = 0x7fff_ffff;
-const FRACTION_BITS: u32 = 0x007f_ffff;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Pass {
@@ -124,18 +123,11 @@ fn report(local_row: Word, largest: Word, nonzeros: Word) {
     atomic_add(statistics(local_row) + 4, nonzeros, Pred::ALWAYS);
 }
 
-fn recorded_exponent(largest: Word) -> Word {
-    ((largest >> 23) - EXPONENT_OFFSET).max(0)
-}
-
 fn write_record(record: Long, largest: Word, nonzeros: Word) {
     let status = record.element(1, 4);
     store(record, 4, &[recorded_exponent(largest)], Pred::ALWAYS);
     atomic_add(status, nonzeros.min(1), Pred::ALWAYS);
-    let is_selection = nonzeros.equals(1) & (largest & FRACTION_BITS).equals(0);
-    when(is_selection | largest.above(f32::MAX.to_bits()), || {
-        atomic_max(status, ALWAYS_FALLS_BACK.into())
-    });
+    when(is_special(largest, nonzeros), || atomic_max(status, ALWAYS_FALLS_BACK.into()));
 }
 
 fn add_underflows(record: Long, largest: Word, count: Word) {
@@ -143,6 +135,15 @@ fn add_underflows(record: Long, largest: Word, count: Word) {
     atomic_add(status, count, Pred::ALWAYS);
     let are_fractions = recorded_exponent(largest).below(INTEGER_UNDERFLOW_EXPONENT);
     atomic_max(status, are_fractions.select(0, ALWAYS_FALLS_BACK));
+}
+
+/// The high and the low plane of scaled values, as memory holds them.
+pub(super) fn planes_of(scaled: &[Real]) -> [Vec<Word>; 2] {
+    let high = pack(Float::F16, scaled);
+    let rest = |(&value, high): (&Real, Real)| (value - high) * LOW_SCALE;
+    let low =
+        Vec::from_iter(scaled.iter().zip(unpack(Float::F16, &high, scaled.len() as u32)).map(rest));
+    [high, pack(Float::F16, &low)]
 }
 
 impl Strip<'_> {
@@ -211,7 +212,7 @@ impl Strip<'_> {
     fn convert(&self) {
         let scale = |index| {
             let largest = load(statistics(self.local_row + index), 4, Pred::ALWAYS)[0];
-            Real::Single((Word::from(LARGEST_SCALE_EXPONENT) - recorded_exponent(largest)) << 23)
+            scale_of(recorded_exponent(largest))
         };
         let (scales, underflows): (Vec<_>, _) =
             ((0..self.row_count()).map(scale).collect(), self.counters());
@@ -229,14 +230,11 @@ impl Strip<'_> {
                 count.set(count + underflows.select(1, 0));
                 scaled.push(value);
             }
-            let high = pack(Float::F16, &scaled);
-            let rest = |(&value, high): (&Real, Real)| (value - high) * LOW_SCALE;
-            let low: Vec<_> =
-                scaled.iter().zip(unpack(Float::F16, &high, Spec::VECTOR)).map(rest).collect();
+            let [high, low] = planes_of(&scaled);
             let place = rows.step(k, Slot::C.col_stride());
             store(place, 2 * Spec::VECTOR, &high, is_stored);
             let place = place.step(1, Slot::C.part_stride());
-            store(place, 2 * Spec::VECTOR, &pack(Float::F16, &low), is_stored);
+            store(place, 2 * Spec::VECTOR, &low, is_stored);
         });
 
         for (index, &underflows) in (0..).zip(&underflows) {

@@ -10,9 +10,14 @@ use super::{LOW_SCALE, MIN_K};
 /// The k of one instruction.
 const SLICE: usize = 16;
 
+/// The k of one stage of a fused kernel.
+const STAGE: usize = 64;
+
 struct SplitRow {
     high: Vec<f16>,
     low: Vec<f16>,
+    /// The exponent under which each stage was split, and the row's own.
+    exponents: Vec<u32>,
     exponent: u32,
     status: u32,
 }
@@ -21,24 +26,39 @@ fn power_of_two(biased_exponent: u32) -> f32 {
     f32::from_bits(biased_exponent << 23)
 }
 
-fn split(row: &[f32]) -> SplitRow {
-    let largest = row.iter().map(|value| value.abs().to_bits()).max().unwrap();
-    let exponent = (largest >> 23).saturating_sub(EXPONENT_OFFSET);
-    let scale = power_of_two(LARGEST_SCALE_EXPONENT - exponent);
-    let nonzeros = || row.iter().filter(|&&value| value != 0.0);
-    let underflowed = nonzeros()
-        .filter(|&&value| (value * scale).abs() < UNDERFLOW_THRESHOLD as f32)
-        .count() as u32;
-    let selects = nonzeros().count() == 1 && largest.trailing_zeros() >= 23;
+/// A fused kernel knows only the values up to each stage's end.
+fn split(row: &[f32], is_fused: bool) -> SplitRow {
+    let largest_of =
+        |values: &[f32]| values.iter().map(|value| value.abs().to_bits()).max().unwrap();
+    let exponent_of = |values| (largest_of(values) >> 23).saturating_sub(EXPONENT_OFFSET);
+    let (largest, exponent) = (largest_of(row), exponent_of(row));
+    let follow = |so_far: &mut u32, stage| {
+        *so_far = exponent_of(stage).max(*so_far);
+        Some(if is_fused { *so_far } else { exponent })
+    };
+    let exponents = Vec::from_iter(row.chunks(STAGE).scan(0, follow));
+    let scaled =
+        |value: f32, exponent: u32| value * power_of_two(LARGEST_SCALE_EXPONENT - exponent);
+    let underflows = |value: f32, exponent| {
+        value != 0.0 && scaled(value, exponent).abs() < UNDERFLOW_THRESHOLD as f32
+    };
+    let values = || (0..row.len()).map(|index| (row[index], exponents[index / STAGE]));
+    // The kernel counts at least this many.
+    let underflowed = values().filter(|&(value, exponent)| underflows(value, exponent)).count()
+        as u32
+        + u32::from(is_fused && row.iter().any(|&value| underflows(value, exponent)));
+    let selects =
+        row.iter().filter(|&&value| value != 0.0).count() == 1 && largest.trailing_zeros() >= 23;
     let is_special = selects
         || largest > f32::MAX.to_bits()
         || (underflowed > 0 && exponent >= INTEGER_UNDERFLOW_EXPONENT);
-    let high: Vec<_> = row.iter().map(|value| f16::from_f32(value * scale)).collect();
-    let rest = |(value, high): (&f32, &f16)| {
-        f16::from_f32((value * scale - high.to_f32()) * LOW_SCALE as f32)
-    };
+    let planes = values().map(|(value, exponent)| {
+        let (value, high) = (scaled(value, exponent), f16::from_f32(scaled(value, exponent)));
+        (high, f16::from_f32((value - high.to_f32()) * LOW_SCALE as f32))
+    });
+    let (high, low) = planes.unzip();
     let status = if is_special { ALWAYS_FALLS_BACK } else { u32::from(largest > 0) + underflowed };
-    SplitRow { low: row.iter().zip(&high).map(rest).collect(), high, exponent, status }
+    SplitRow { high, low, exponents, exponent, status }
 }
 
 /// One instruction, as Fasi, Higham, Mikaitis and Pranesh (2021) measured tensor cores: the exact
@@ -56,16 +76,30 @@ fn tensor_core(sum: f32, a: &[f16], b: &[f16]) -> f32 {
     cut(total, exponent(total).max(-200) - 23) as f32
 }
 
-/// Uses the longest promotion interval, which truncates the most.
-fn trusted_product(a: &[f32], b: &[f32]) -> Option<f32> {
-    product_summing(PROMOTION_INTERVALS[0] as usize, a, b)
+/// Uses the longest promotion interval that the accuracy rule may allow, which truncates the most. With
+/// `runs`, the kernel is fused.
+fn trusted_product(a: &[f32], b: &[f32], runs: Option<usize>) -> Option<f32> {
+    let is_allowed = |&it: &u32| expected_error(a.len(), it, 1, 1) <= rounding(a.len() as f64, 1.0);
+    product_summing(
+        (PROMOTION_INTERVALS.into_iter().find(is_allowed).unwrap() as usize, runs),
+        a,
+        b,
+    )
 }
 
 /// One element of an emulated product, unless the guard leaves it to the fallback.
-fn product_summing(interval: usize, a: &[f32], b: &[f32]) -> Option<f32> {
-    let (k, a, b) = (a.len(), split(a), split(b));
-    let (mut sum, mut cross) = (0.0, 0.0);
+fn product_summing((interval, runs): (usize, Option<usize>), a: &[f32], b: &[f32]) -> Option<f32> {
+    let (k, a, b) = (a.len(), split(a, runs.is_some()), split(b, false));
+    let run_len = k.div_ceil(STAGE * runs.unwrap_or(1)) * STAGE;
+    let ([mut total, mut sum, mut cross], mut exponent) = ([0.0; 3], 0);
     for step in (0..k).step_by(interval) {
+        let factor =
+            power_of_two((127 + exponent as i32 - a.exponents[step / STAGE] as i32).max(0) as u32);
+        ([total, sum, cross], exponent) =
+            ([total, sum, cross].map(|it| it * factor), a.exponents[step / STAGE]);
+        if step % run_len == 0 {
+            total += std::mem::take(&mut sum);
+        }
         let mut main = 0.0;
         for start in (step..k.min(step + interval)).step_by(SLICE) {
             let slice = start..k.min(start + SLICE);
@@ -75,7 +109,7 @@ fn product_summing(interval: usize, a: &[f32], b: &[f32]) -> Option<f32> {
         }
         sum += main;
     }
-    let sum = cross.mul_add(LOW_SCALE.recip() as f32, sum);
+    let sum = cross.mul_add(LOW_SCALE.recip() as f32, total + sum);
     let threshold = |row: &SplitRow| match row.status {
         0 => f32::MIN,
         ALWAYS_FALLS_BACK.. => f32::INFINITY,
@@ -112,11 +146,14 @@ fn row(random: &mut Rng, k: usize, draw: Draw) -> Vec<f32> {
 }
 
 /// The share of `count` products that the guard trusts. Each of those must keep half of the bound.
+/// Every other one is fused.
 fn trusted_share(k: usize, count: usize, [draw_a, draw_b]: [Draw; 2]) -> f64 {
     let random = &mut seeded();
-    let is_trusted = |_: &usize| {
+    let is_trusted = |&turn: &usize| {
         let (a, b) = (row(random, k, draw_a), row(random, k, draw_b));
-        let Some(product) = trusted_product(&a, &b) else { return false };
+        let Some(product) = trusted_product(&a, &b, (turn % 2 == 1).then_some(3)) else {
+            return false;
+        };
         let magnitudes: f64 =
             a.iter().zip(&b).map(|(&a, &b)| (f64::from(a) * f64::from(b)).abs()).sum();
         let bound = (k + 8) as f64 * f64::from(f32::EPSILON) / 2.0 * magnitudes
@@ -176,6 +213,17 @@ fn small_values_that_meet_large_ones_keep_the_bound_or_fall_back() {
 }
 
 #[test]
+fn a_scale_that_follows_the_row_keeps_the_bound_or_falls_back() {
+    let growing: Draw = |random, index| normal(random, index) * 2f32.powi(index as i32 / 40 - 20);
+    let late_giant: Draw =
+        |random, index| if index == 900 { 1e8 } else { normal(random, index) * 1e-36 };
+    let with_a_gap: Draw = |random, index| if index == 900 { 0.0 } else { normal(random, index) };
+    assert_eq!(trusted_share(1000, 100, [growing, normal]), 1.0);
+    assert_eq!(trusted_share(1000, 100, [late_giant, normal]), 1.0);
+    assert_eq!(trusted_share(1000, 100, [late_giant, with_a_gap]), 0.0);
+}
+
+#[test]
 fn a_sum_that_cancels_beside_an_underflow_keeps_the_tensor_cores() {
     let random = &mut seeded();
     for _ in 0..50 {
@@ -184,7 +232,7 @@ fn a_sum_that_cancels_beside_an_underflow_keeps_the_tensor_cores() {
         (a[3], b[3], b[2]) = (0.0, 2e4, 0.0);
         (a[5], b[5], a[6], b[6]) = (1.7, 9e3, 9e3, normal(random, 0));
         b[2] = -exact(&a, &b) as f32;
-        let product = trusted_product(&a, &b).expect("the cross sum vouches for it");
+        let product = trusted_product(&a, &b, None).expect("the cross sum vouches for it");
         assert!(product.abs() < 0.02 && (f64::from(product) - exact(&a, &b)).abs() < 0.01);
     }
 }
@@ -213,13 +261,15 @@ fn integer_products_are_exact() {
         let (mut a, mut b) = (integers(bits), integers(14 - bits));
         for interval in PROMOTION_INTERVALS {
             assert_eq!(
-                product_summing(interval as usize, &a, &b).map(f64::from),
+                product_summing((interval as usize, None), &a, &b).map(f64::from),
                 Some(exact(&a, &b))
             );
         }
         // A huge value that meets a zero pushes the others far down their row's range.
         (a[0], b[0]) = (2f32.powi(random.i32(14..70)), 0.0);
-        assert!(trusted_product(&a, &b).is_none_or(|product| f64::from(product) == exact(&a, &b)));
+        assert!(
+            trusted_product(&a, &b, None).is_none_or(|product| f64::from(product) == exact(&a, &b))
+        );
     }
 }
 
@@ -233,7 +283,7 @@ fn the_error_is_below_that_of_multiply_adds() {
         for _ in 0..300 {
             let (a, b) = (row(random, k, draw), row(random, k, draw));
             let in_order = a.iter().zip(&b).fold(0.0, |sum, (a, &b)| a.mul_add(b, sum));
-            ours += (f64::from(trusted_product(&a, &b).unwrap()) - exact(&a, &b)).powi(2);
+            ours += (f64::from(trusted_product(&a, &b, None).unwrap()) - exact(&a, &b)).powi(2);
             theirs += (f64::from(in_order) - exact(&a, &b)).powi(2);
         }
         assert!(ours < theirs, "at k = {k}: {ours:e} against {theirs:e}");
@@ -243,16 +293,19 @@ fn the_error_is_below_that_of_multiply_adds() {
 #[test]
 fn the_expected_error_is_that_of_the_arithmetic() {
     let random = &mut seeded();
-    for (k, parts) in [(MIN_K, 1), (2048, 1), (8192, 4)] {
+    for (k, parts, runs) in
+        [(256, 1, None), (2048, 1, None), (8192, 4, None), (8192, 1, Some(8)), (8192, 2, Some(4))]
+    {
         for interval in PROMOTION_INTERVALS {
             let relative_error = |_| {
                 let (a, b) = (row(random, k, uniform), row(random, k, uniform));
-                let part = |(a, b)| product_summing(interval as usize, a, b).unwrap();
+                let part = |(a, b)| product_summing((interval as usize, runs), a, b).unwrap();
                 let sum: f32 = a.chunks(k / parts).zip(b.chunks(k / parts)).map(part).sum();
                 f64::from(sum) / exact(&a, &b) - 1.0
             };
             let squares: f64 = (0..200).map(relative_error).map(|error| error * error).sum();
-            let ratio = (squares / 200.0).sqrt() / expected_error(k, interval, parts);
+            let ratio =
+                (squares / 200.0).sqrt() / expected_error(k, interval, parts, runs.unwrap_or(1));
             assert!((0.8..1.2).contains(&ratio), "{ratio} at k = {k}, an interval of {interval}");
         }
     }

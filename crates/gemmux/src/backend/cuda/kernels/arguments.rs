@@ -37,6 +37,8 @@ pub(crate) struct Arguments {
     pub k: u32,
     /// The length of each split-K part, which is a multiple of the kernel's k tile.
     pub part_len: u32,
+    /// A fused emulation adds its sums to their totals after this many stages.
+    pub run_stages: u32,
     /// No tile of `wgmma` starts beyond this row or this column.
     pub last_row: u32,
     pub last_col: u32,

@@ -75,7 +75,7 @@ impl Spec {
     /// `block` is the block's index among those of this job.
     fn generate(&self, block: Word) {
         match self {
-            Self::Wgmma(spec) => wgmma::generate(spec, |consumer| consumer.run()),
+            Self::Wgmma(spec) => wgmma::generate(spec),
             Self::Pipelined(spec) => pipelined::generate(spec),
             Self::Direct(spec) => direct::generate(spec),
             Self::Repack(spec) => repack::generate(spec, block),

@@ -4,6 +4,7 @@ use super::{Array, Family, Launch, Panel, Parts, Place, Product, Program};
 use crate::backend::cuda::emulation;
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::Unit;
+use crate::backend::cuda::kernels::wgmma::Method;
 use crate::backend::cuda::kernels::{Major, Raster, Slot, Spec, direct, repack};
 use crate::format::Float;
 use crate::problem::{Alignment, Matrix};
@@ -73,7 +74,7 @@ impl<'a> Builder<'a> {
             Family::Wgmma(method, shape) => {
                 let repacked = self.repack_operands(product, |it, major| {
                     // `wgmma` takes TF32 only K-major, and gathers only whole vectors.
-                    let major = if it.dtype == Float::F32 { Major::K } else { major };
+                    let major = if method == Method::Plain(Float::F32) { Major::K } else { major };
                     let is_gathered = it.place == Place::A && product.grouping().gathers;
                     (!it.suits_tma(major) || (is_gathered && !it.has_vectors(major)))
                         .then_some(major)
@@ -81,12 +82,16 @@ impl<'a> Builder<'a> {
                 self.wgmma_launch(&repacked, method, shape)?
             }
             Family::Pipelined(unit, shape) => {
-                let repacked = self.repack_operands(product, |it, major| {
-                    // `cp.async` can't copy single 16-bit elements.
-                    let needs_vectors =
-                        unit == Unit::Mma && matches!(it.dtype, Float::F16 | Float::Bf16);
-                    (needs_vectors && !it.has_vectors(major)).then_some(major)
+                let repacked = self.repack_operands(product, |it, major| match unit {
+                    // `cp.async` can't copy single 16-bit elements, and a large tile has no registers for them.
+                    Unit::Mma | Unit::TuringMma if matches!(it.dtype, Float::F16 | Float::Bf16) => {
+                        let needs_vectors = unit == Unit::Mma || shape.tile[1] > 64;
+                        (needs_vectors && !it.has_vectors(major)).then_some(major)
+                    }
+                    Unit::RepackedFma => (!it.has_vectors(Major::Mn)).then_some(Major::Mn),
+                    _ => None,
                 })?;
+                let unit = if unit == Unit::RepackedFma { Unit::Fma } else { unit };
                 self.pipelined_launch(&repacked, unit, shape)?
             }
             Family::Direct(mut shape) => {

@@ -31,6 +31,8 @@ pub(crate) struct Launch {
     pub groups: Option<Groups>,
     /// See [`GroupArguments::box_rows`].
     pub box_rows: u32,
+    /// See [`Arguments::run_stages`].
+    pub run_stages: u32,
     /// See [`Source`].
     pub second_job: Option<Box<Launch>>,
 }
@@ -97,6 +99,7 @@ impl Launch {
             weights: None,
             groups: None,
             box_rows: 0,
+            run_stages: 0,
             second_job: None,
         })
     }
@@ -140,7 +143,7 @@ impl Launch {
             Float::F64 => value.to_bits(),
             Float::F32 | Float::F16 | Float::Bf16 => (value as f32).to_bits().into(),
         };
-        let Self { last_corner: [last_row, last_col], blocks, raster, .. } = *self;
+        let Self { last_corner: [last_row, last_col], blocks, raster, run_stages, .. } = *self;
         let matrices =
             self.arrays.map(|it| it.map(|it| it.arguments(origin(it.place))).unwrap_or_default());
         let (alpha, beta) = (bits(if self.is_scaled { alpha } else { 1.0 }), bits(beta));
@@ -154,6 +157,7 @@ impl Launch {
             n,
             k,
             part_len,
+            run_stages,
             last_row,
             last_col,
             blocks,

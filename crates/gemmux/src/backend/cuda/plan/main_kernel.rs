@@ -76,10 +76,11 @@ impl Builder<'_> {
             _ if product.outer.is_some() => Store::Direct,
             _ if takes_tma(Major::ROW) => Store::Tma(Major::ROW),
             Float::F16 | Float::Bf16 if takes_tma(Major::COLUMN) => Store::Tma(Major::COLUMN),
+            Float::F64 => Store::Direct,
             _ if product.c.matrix.has_contiguous_rows() => Store::Staged,
             _ => Store::Direct,
         };
-        let (rounds, epilogue) = (method.dtype() == Float::F32, product.epilogue(2));
+        let (rounds, epilogue) = (method == Method::Plain(Float::F32), product.epilogue(2));
         let majors = [0, 1].map(|side| if rounds { Major::K } else { product.major_of(side) });
         let spec = wgmma::Spec { shape, method, majors, promotion_interval, store, epilogue };
         if !spec.takes_grouping() || spec.stages() < 3 || !spec.has_registers_for_epilogue() {
@@ -105,8 +106,8 @@ impl Builder<'_> {
             let readers =
                 product.mn()[1 - side] / product.groups.map_or(1, |it| [1, it.count][side]);
             let streams = major == Major::K && readers <= family.tile().0[1 - side];
-            let planes =
-                (0..method.planes() as isize).map(|it| operand.moved_by(it * operand.part_stride));
+            let planes = (0..method.planes(side) as isize)
+                .map(|it| operand.moved_by(it * operand.part_stride));
             for array in planes.chain((side == 1 && product.is_gated).then(|| operand.of_up())) {
                 let map = Map::new(array, operand.own_batch(product.batch), major, box_size);
                 let map = if grouping.has_grouped_terms() { map.masked()? } else { map };
@@ -134,7 +135,8 @@ impl Builder<'_> {
         let (input, is_fma) = (product.input(), unit == Unit::Fma);
         let has_16_bits = |dtype| matches!(dtype, Float::F16 | Float::Bf16);
         // `cp.async` can neither widen 16-bit elements nor copy single ones.
-        let needs_registers = has_16_bits(input) && (is_fma || unit == Unit::RaggedMma);
+        let needs_registers =
+            has_16_bits(input) && matches!(unit, Unit::Fma | Unit::RaggedMma | Unit::TuringMma);
         let uses_cp_async = self.gpu.target() >= Target::Sm80 && !needs_registers;
         // The FMA kernel transposes a K-major operand, element by element.
         let accesses = [0, 1].map(|side| {

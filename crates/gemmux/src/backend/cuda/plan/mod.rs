@@ -58,7 +58,11 @@ impl Family {
     }
 
     pub fn is_emulated(&self) -> bool {
-        matches!(self, Self::Wgmma(Method::Emulated, _) | Self::Pipelined(Unit::EmulatedMma, _))
+        matches!(
+            self,
+            Self::Wgmma(Method::Emulated | Method::Fused, _)
+                | Self::Pipelined(Unit::EmulatedMma, _)
+        )
     }
 }
 

@@ -237,20 +237,23 @@ pub(crate) enum Fp8 {
     E5M2,
 }
 
-/// As [`wgmma`] with a K-major B, and with A in registers that are laid out as for
-/// [`mma`](super::mma). They must keep their values until the product is waited for.
+/// As [`wgmma`], with A in registers that are laid out as for [`mma`](super::mma). They must keep
+/// their values until the product is waited for. A B of 8 bits must be K-major.
 pub(crate) fn wgmma_from_registers(
     types: WgmmaTypes,
     sums: &[Real],
-    (a, b): ([Word; 4], Word),
+    (a, b): ([Word; 4], SharedOperand),
     adds: bool,
 ) {
     let (kind, options) = match types {
-        WgmmaTypes::Halves(dtype) => (format!("k16.f32.{dtype}.{dtype}"), ", 1, 1, 0"),
+        WgmmaTypes::Halves(dtype) => (
+            format!("k16.f32.{dtype}.{dtype}"),
+            if b.transposed { ", 1, 1, 1" } else { ", 1, 1, 0" },
+        ),
         WgmmaTypes::Int8 => ("k32.s32.s8.s8".into(), ""),
         WgmmaTypes::Fp8([a, b]) => (format!("k32.f32.{a:?}.{b:?}").to_lowercase(), ", 1, 1"),
     };
-    let (add, b) = (Pred::constant(adds), SharedOperand { start: b, transposed: false });
+    let add = Pred::constant(adds);
     let (cols, sums, a, b) = (2 * sums.len(), list(sums), list(&a), b.descriptor());
     emit!("wgmma.mma_async.sync.aligned.m64n{cols}{kind} {sums}, {a}, {b}, {add}{options};");
 }

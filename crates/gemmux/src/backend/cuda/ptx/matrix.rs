@@ -28,12 +28,13 @@ pub(crate) fn store_matrices(row_address: Word, words: [Word; 4], transposed: bo
 }
 
 /// `mma.sync` adds a 16x8 product, whose k is 16 for 16-bit elements and 8 for TF32 (`F32`) and
-/// f64.
+/// f64. Turing has only f16, and takes one half of k.
 ///
 /// `a[i + 2 * d]` holds half `i` of the rows and half `d` of k, and `b[d]` holds half `d` of k.
 /// `sums[2 * i + j]` is at row `group + 8 * i` and column `2 * member + j`.
 pub(crate) fn mma(dtype: Float, sums: &[Real], a: &[Real], b: &[Real]) {
     let shape = match dtype {
+        Float::F16 if b.len() == 1 => "m16n8k8.row.col.f32.f16.f16.f32",
         Float::F16 => "m16n8k16.row.col.f32.f16.f16.f32",
         Float::Bf16 => "m16n8k16.row.col.f32.bf16.bf16.f32",
         Float::F32 => "m16n8k8.row.col.f32.tf32.tf32.f32",

@@ -39,6 +39,7 @@ pub(super) use self::{
 pub(super) enum Target {
     #[default]
     Sm60,
+    Sm75,
     Sm80,
     Sm90,
     /// This target has `wgmma`, and runs only on compute capability 9.0.
@@ -49,6 +50,7 @@ impl Target {
     pub fn name(self) -> &'static str {
         match self {
             Self::Sm60 => "sm_60",
+            Self::Sm75 => "sm_75",
             Self::Sm80 => "sm_80",
             Self::Sm90 => "sm_90",
             Self::Sm90a => "sm_90a",

@@ -103,9 +103,9 @@ impl Real {
         self.unary("abs")
     }
 
-    /// The smaller value; `limit` if `self` is NaN.
-    pub fn min(self, limit: f64) -> Self {
-        self.binary("min", limit)
+    /// The smaller value; NaN only if both are.
+    pub fn min(self, other: impl IntoReal) -> Self {
+        self.binary("min", other)
     }
 
     /// The larger value; NaN only if both are.

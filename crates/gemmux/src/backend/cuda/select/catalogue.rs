@@ -8,7 +8,7 @@ use std::fmt;
 use crate::backend::cuda::emulation;
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::{self, Unit, tile};
-use crate::backend::cuda::kernels::wgmma::{self, Method, cooperative, pingpong};
+use crate::backend::cuda::kernels::wgmma::{self, Method, cooperative, pingpong, tall};
 use crate::backend::cuda::kernels::{direct, quantised};
 use crate::backend::cuda::plan::Family;
 use crate::backend::cuda::ptx::Target;
@@ -19,10 +19,19 @@ const WGMMA: &[wgmma::Shape] = &[
     cooperative(128, 256, [2, 1]),
     cooperative(128, 256, [1, 1]),
     cooperative(128, 224, [2, 1]),
+    cooperative(128, 208, [2, 1]),
+    cooperative(128, 192, [2, 1]),
+    cooperative(128, 176, [2, 1]),
     cooperative(128, 160, [2, 1]),
     cooperative(128, 144, [1, 1]),
     cooperative(128, 96, [1, 2]),
     cooperative(128, 80, [1, 2]),
+    cooperative(128, 64, [1, 1]),
+    cooperative(128, 48, [1, 1]),
+    tall(128, [1, 2]),
+    cooperative(64, 64, [2, 1]),
+    cooperative(64, 64, [1, 2]),
+    cooperative(64, 48, [1, 1]),
     cooperative(64, 160, [1, 2]),
     cooperative(64, 128, [1, 2]),
     cooperative(64, 128, [2, 1]),
@@ -59,6 +68,10 @@ const WGMMA_TF32: &[wgmma::Shape] = &[
     cooperative(64, 32, [1, 1]),
 ];
 
+/// For f64 and for widened f32 alike.
+const F64_MMA: &[wgmma::Shape] =
+    &[cooperative(128, 128, [1, 1]), cooperative(128, 80, [1, 1]), cooperative(128, 64, [1, 1])];
+
 /// Each `mma.sync` kernel fits the 99 KiB of shared memory that a GeForce card gives a block.
 const MMA_16_BIT: &[pipelined::Shape] = &[
     tile([128, 256], 32, [2, 4], 4, 1),
@@ -72,6 +85,14 @@ const MMA_RAGGED: &[pipelined::Shape] = &[
     tile([64, 64], 32, [2, 2], 2, 3),
     tile([64, 64], 64, [4, 2], 2, 1),
     tile([32, 32], 64, [2, 2], 2, 4),
+    tile([16, 64], 64, [1, 4], 2, 3),
+];
+
+/// These have two stages, within Turing's 64 KiB.
+const MMA_TURING: &[pipelined::Shape] = &[
+    tile([128, 256], 32, [2, 4], 2, 1),
+    tile([128, 128], 32, [2, 4], 2, 1),
+    tile([64, 64], 32, [2, 2], 2, 3),
     tile([16, 64], 64, [1, 4], 2, 3),
 ];
 
@@ -106,6 +127,8 @@ const FMA_F32: &[pipelined::Shape] = &[
     tile([16, 128], 16, [1, 4], 4, 5),
     tile([32, 32], 16, [2, 1], 3, 8),
 ];
+
+const FMA_REPACKED: &[pipelined::Shape] = &[FMA_F32[0], FMA_F32[3]];
 
 /// These types have tensor cores on most GPUs, so they need few FMA kernels.
 const FMA_F64: &[pipelined::Shape] = &[tile([64, 64], 8, [2, 2], 4, 3)];
@@ -206,7 +229,7 @@ pub(super) fn grouped_families(gpu: &Gpu, problem: &Problem, is_gated: bool) -> 
         .iter()
         .any(|it| matches!(it, Family::Quantised(it) if it.method == quantised::Method::Mma));
     all.retain(|family| match *family {
-        Family::Direct(_) | Family::Pipelined(Unit::EmulatedMma, _) => false,
+        Family::Direct(_) | Family::Pipelined(Unit::EmulatedMma | Unit::RepackedFma, _) => false,
         Family::Wgmma(..) => is_wgmma(family),
         // Beside tensor cores, one tile of FMAs serves the few rows that suit it.
         Family::Quantised(shape) if shape.method == quantised::Method::Fma && has_mma => {
@@ -277,21 +300,25 @@ fn direct_shapes(vector: u32) -> [direct::Shape; 12] {
 
 pub(super) fn families(gpu: &Gpu, input: Float, precision: Precision) -> Vec<Family> {
     let mut all = Vec::from(direct_shapes(16 / input.size() as u32).map(Family::Direct));
-    let wgmma = |shapes: &'static [_]| {
+    let on_hopper = |method, shapes: &'static [_]| {
         let shapes = shapes.iter().filter(|_| gpu.target() == Target::Sm90a);
-        shapes.map(|&shape| Family::Wgmma(Method::Plain(input), shape))
+        shapes.map(move |&shape| Family::Wgmma(method, shape))
     };
+    let wgmma = |shapes| on_hopper(Method::Plain(input), shapes);
     let on = |unit, shapes: &'static [_]| shapes.iter().map(move |&it| Family::Pipelined(unit, it));
     match (input, precision) {
         _ if gpu.mma_rate(input).is_none() => {}
         // The f64 tensor cores do IEEE multiply-adds. The others truncate, which `strict` forbids.
-        (Float::F64, _) => all.extend(on(Unit::Mma, MMA_F64)),
+        (Float::F64, _) => {
+            all.extend(on_hopper(Method::F64Mma(input), F64_MMA).chain(on(Unit::Mma, MMA_F64)))
+        }
         (_, Precision::Strict) => {}
         (Float::F32, Precision::Fast) => {
             all.extend(wgmma(WGMMA_TF32).chain(on(Unit::Mma, MMA_TF32)))
         }
         (Float::F32, Precision::Accurate) => {
             all.extend(emulation::families(gpu));
+            all.extend(on_hopper(Method::F64Mma(input), F64_MMA));
             all.extend(on(Unit::WideMma, MMA_WIDE).filter(|_| gpu.widens_f32()));
         }
         (Float::F16 | Float::Bf16, _) => {
@@ -299,12 +326,16 @@ pub(super) fn families(gpu: &Gpu, input: Float, precision: Precision) -> Vec<Fam
             all.extend(on(Unit::RaggedMma, MMA_RAGGED));
         }
     }
+    if input == Float::F16 && precision != Precision::Strict && gpu.turing_mma_rate().is_some() {
+        all.extend(on(Unit::TuringMma, MMA_TURING));
+    }
     let fma_shapes = match input {
         Float::F32 => FMA_F32,
         Float::F64 => FMA_F64,
         Float::F16 | Float::Bf16 => FMA_16_BIT,
     };
     all.extend(on(Unit::Fma, fma_shapes));
+    all.extend(on(Unit::RepackedFma, FMA_REPACKED).filter(|_| input == Float::F32));
     all
 }
 
@@ -315,6 +346,9 @@ impl fmt::Display for Family {
             Self::Wgmma(method, shape) => {
                 let kind = match method {
                     Method::Emulated => "wgmma-emulated",
+                    Method::Fused => "wgmma-emulated-fused",
+                    Method::F64Mma(Float::F32) => "mma-wide-tma",
+                    Method::F64Mma(_) => "mma-tma",
                     Method::Plain(Float::F32) => "wgmma-tf32",
                     Method::Plain(Float::F16 | Float::Bf16 | Float::F64) => "wgmma",
                 };
@@ -329,8 +363,10 @@ impl fmt::Display for Family {
             Self::Pipelined(unit, pipelined::Shape { tile: [rows, cols], tile_k, .. }) => {
                 let kind = match unit {
                     Unit::Fma => "fma",
+                    Unit::RepackedFma => "fma-repacked",
                     Unit::Mma => "mma",
                     Unit::RaggedMma => "mma-ragged",
+                    Unit::TuringMma => "mma-turing",
                     Unit::EmulatedMma => "mma-emulated",
                     Unit::WideMma => "mma-wide",
                 };

@@ -7,90 +7,105 @@ cost_constants! {
     /// sizes and of the benchmark's. They are in cycles, unless a name or a comment says otherwise.
     pub(crate) struct Constants {
         /// The share of its peak bandwidth that memory delivers.
-        memory_efficiency: 0.883,
+        memory_efficiency: 0.926,
         /// The exponent of the norm that joins limits which overlap, but not perfectly.
-        overlap: 2.58,
+        overlap: 2.73,
         /// A store pays for each 32-byte sector that it touches, and again if it fills only part.
-        sector: 0.254,
-        partial_sector: 0.431,
+        sector: 0.675,
+        partial_sector: 0.302,
         /// The extra traffic for a partly written sector, which the cache must first read.
-        partial_sector_traffic: 0.275,
+        partial_sector_traffic: 0.506,
         /// The cost of an activation for each element.
         activation: 0.236,
 
-        repack_start: 3610.0,
-        repack_efficiency: 0.806,
+        repack_start: 3960.0,
+        repack_efficiency: 1.05,
 
-        split_start: 2740.0,
-        split_efficiency: 0.918,
-        split_k_tile_latency: 1600.0,
+        split_start: 3030.0,
+        split_efficiency: 1.08,
+        split_k_tile_latency: 870.0,
         /// Each further promotion within a k tile lengthens the mainloop by this share.
-        cooperative_promotion: 0.015,
-        pingpong_promotion: 0.055,
+        cooperative_promotion: 0.0107,
+        pingpong_promotion: 0.041,
         /// The cost of the emulation's guard for each element.
-        guard: 0.213,
+        guard: 0.144,
+        /// The factor on a fused kernel's time on the tensor cores, and its time to split a stage.
+        fused_multiplying: 1.49,
+        fused_splitting: 1410.0,
 
-        wgmma_start: 2460.0,
+        wgmma_start: 2850.0,
         /// A block starts later if it doesn't fit beside one of the previous kernel.
-        wgmma_late_start: 31.9,
-        wgmma_cluster_start: 42.9,
-        wgmma_elements_per_cycle: 28.3,
-        wgmma_min_k_tile: 142.0,
-        wgmma_shared_bytes_per_cycle: 103.0,
+        wgmma_late_start: 27.4,
+        wgmma_cluster_start: 27.4,
+        wgmma_elements_per_cycle: 25.6,
+        wgmma_min_k_tile: 101.0,
+        /// The time to refill the whole pipeline.
+        wgmma_latency: 423.0,
+        wgmma_shared_bytes_per_cycle: 155.0,
         /// The rate from L2 to one multiprocessor, and to each when all of them load at once.
-        wgmma_loaded_bytes_per_cycle: 58.2,
-        wgmma_l2_bytes_per_cycle: 97.3,
+        wgmma_loaded_bytes_per_cycle: 60.2,
+        wgmma_l2_bytes_per_cycle: 112.0,
         /// The extra traffic for rows that straddle cache lines.
-        wgmma_straddling: 3.67,
+        wgmma_straddling: 3.01,
+        /// The TMA's extra time for such rows, and for rows beyond the edge.
+        wgmma_straddling_load: 0.332,
+        wgmma_zero_fill: 2.58,
         /// The extra traffic for an operand that comes from memory and is read by only a few tiles.
-        wgmma_l2_miss: 2.14,
+        wgmma_l2_miss: 1.37,
         /// The cost of each TMA load, and the extra cost of a multicast.
-        wgmma_copy: 13.2,
-        wgmma_multicast: 41.7,
+        wgmma_copy: 18.1,
+        wgmma_multicast: 31.7,
         /// How much partial tiles unbalance the blocks, when memory is the limit.
-        wgmma_imbalance: 0.276,
+        wgmma_imbalance: 0.0877,
         /// The factor on the time of two blocks that share a multiprocessor.
-        wgmma_contention: 0.933,
-        wgmma_tile: 618.0,
-        wgmma_tma_store_per_byte: 0.0223,
-        wgmma_transposed_store_per_byte: 0.0581,
-        wgmma_staged_store_per_byte: 0.04,
+        wgmma_contention: 1.12,
+        /// The extra time for blocks that could share a multiprocessor, where each has one of its own.
+        wgmma_crowding: 0.247,
+        wgmma_tile: 256.0,
+        wgmma_tma_store_per_byte: 0.0101,
+        wgmma_transposed_store_per_byte: 0.026,
+        wgmma_staged_store_per_byte: 0.0322,
         /// How much worse a partial sector is when two tiles write it at different times.
-        wgmma_shared_sector: 9.0,
+        wgmma_shared_sector: 8.52,
         /// How much longer one warpgroup's epilogue takes beside the other's mainloop.
-        wgmma_pingpong_store: 1.68,
+        wgmma_pingpong_store: 1.18,
 
-        pipelined_start: 1450.0,
-        pipelined_k_tile: 15.3,
+        /// The f64 tensor cores behind the TMA, and the cost of a warp's loading an element for them.
+        tma_f64_efficiency: 0.914,
+        tma_f64_load: 0.00207,
+        tma_f64_widening: 0.0045,
+
+        pipelined_start: 2750.0,
+        pipelined_k_tile: 10.2,
         /// The exponent that joins one block's own time with the work of all on its multiprocessor.
-        pipelined_overlap: 3.05,
-        pipelined_tile: 381.0,
-        pipelined_tile_latency: 1980.0,
-        pipelined_k_tile_latency: 153.0,
-        pipelined_memory_latency: 817.0,
-        pipelined_shared_bytes_per_cycle: 316.0,
-        pipelined_l2_bytes_per_cycle: 66.7,
+        pipelined_overlap: 2.59,
+        pipelined_tile: 428.0,
+        pipelined_tile_latency: 645.0,
+        pipelined_k_tile_latency: 194.0,
+        pipelined_memory_latency: 903.0,
+        pipelined_shared_bytes_per_cycle: 324.0,
+        pipelined_l2_bytes_per_cycle: 36.9,
         /// The cost of one warp's copy with `cp.async`, and through registers.
-        pipelined_copy: 2.2,
-        pipelined_register_copy: 6.0,
+        pipelined_copy: 2.74,
+        pipelined_register_copy: 6.29,
         /// The share of a scheduler's issue slots that one warp alone can fill.
-        pipelined_lone_warp: 0.991,
-        fma_efficiency: 0.999,
-        fma_load: 1.46,
-        mma_efficiency: 0.85,
-        mma_f64_efficiency: 0.94,
-        mma_widening: 0.0092,
+        pipelined_lone_warp: 1.08,
+        fma_efficiency: 1.06,
+        fma_load: 1.35,
+        mma_efficiency: 0.862,
+        mma_f64_efficiency: 0.998,
+        mma_widening: 0.00978,
 
-        direct_start: 1960.0,
-        direct_warp: 2.11,
-        direct_instruction: 0.379,
-        direct_load: 2.62,
-        direct_cache_line: 0.0822,
-        direct_k_tile_latency: 432.0,
-        direct_load_latency: 35.3,
-        direct_wave_latency: 404.0,
-        direct_shuffle: 13.0,
-        direct_l2_bytes_per_cycle: 43.0,
+        direct_start: 2070.0,
+        direct_warp: 1.69,
+        direct_instruction: 0.568,
+        direct_load: 4.83,
+        direct_cache_line: 0.1,
+        direct_k_tile_latency: 647.0,
+        direct_load_latency: 21.8,
+        direct_wave_latency: 377.0,
+        direct_shuffle: 19.5,
+        direct_l2_bytes_per_cycle: 76.2,
 
         /// The kernels for quantised weights have constants of their own.
         quantised_start: 2960.0,

@@ -6,7 +6,7 @@ use super::Constants;
 use crate::backend::cuda::emulation;
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::{self, Unit};
-use crate::backend::cuda::kernels::wgmma::{self, Store};
+use crate::backend::cuda::kernels::wgmma::{self, Method, Store};
 use crate::backend::cuda::kernels::{Access, EpilogueSpec, Major, Slot, Spec, direct};
 use crate::backend::cuda::plan::{Array, Launch};
 use crate::backend::gpu::waves;
@@ -84,12 +84,12 @@ impl Estimate<'_> {
     }
 
     /// The time that memory takes for the launch's operands and for C.
-    fn memory(&self, operand_copies: f64, epilogue: &EpilogueSpec, storing: Storing) -> f64 {
+    fn memory(&self, operand_copies: [f64; 2], epilogue: &EpilogueSpec, storing: Storing) -> f64 {
         let written = self.launch.parts.count as f64
             * (1.0 + storing.partial * self.constants.partial_sector_traffic);
         let c_copies = stored_share(epilogue) * (written + f64::from(epilogue.reads_c));
-        self.moving(Slot::A, operand_copies)
-            + self.moving(Slot::B, operand_copies)
+        self.moving(Slot::A, operand_copies[0])
+            + self.moving(Slot::B, operand_copies[1])
             + self.moving(Slot::C, c_copies)
     }
 
@@ -147,29 +147,53 @@ impl Estimate<'_> {
     fn wgmma(&self, spec: &wgmma::Spec) -> f64 {
         let (shape, launch, c) = (&spec.shape, self.launch, self.constants);
         let [rows, cols] = shape.tile().map(f64::from);
-        let planes = f64::from(spec.method.planes());
-        let products = 2.0 * planes - 1.0;
+        let planes = [0, 1].map(|side| f64::from(spec.method.planes(side)));
+        let products = 2.0 * planes[1] - 1.0;
         let multiprocessors = self.gpu.multiprocessors as f64;
         let busy = f64::from(launch.blocks).min(multiprocessors);
 
         let loaded = if spec.loads_rows() { self.fill(0, shape.tile()[0]) } else { 1.0 };
-        let staged =
-            planes * (loaded * f64::from(spec.plane_bytes(0)) + f64::from(spec.plane_bytes(1)));
-        let [a, b] = [0, 1].map(|side| planes * self.wgmma_traffic(spec, side));
+        let staged = planes[0] * loaded * f64::from(spec.plane_bytes(0))
+            + planes[1] * f64::from(spec.plane_bytes(1));
+        let [a, b] = [0, 1].map(|side| planes[side] * self.wgmma_traffic(spec, side));
         let copying = |side: usize| {
-            let panels =
-                if spec.majors[side] == Major::Mn { shape.tile()[side].div_ceil(64) } else { 1 };
-            f64::from(panels)
+            planes[side]
+                * f64::from(spec.panels(side).0)
                 * (c.wgmma_copy + if shape.cluster[1 - side] > 1 { c.wgmma_multicast } else { 0.0 })
+        };
+        // The TMA is slower on rows that straddle cache lines, and on rows that it fills with zeros.
+        let awkward = |side: usize| {
+            let straddling = if self.straddles(spec, side) { c.wgmma_straddling_load } else { 0.0 };
+            let has_moved_back = (1..i32::MAX as u32).contains(&launch.last_corner[side]);
+            let is_cut = !has_moved_back && (side == 1 || !spec.loads_rows());
+            let zeros = if is_cut { 1.0 - self.fill(side, shape.tile()[side]) } else { 0.0 };
+            planes[side]
+                * f64::from(spec.plane_bytes(side) / shape.sharers(side))
+                * (straddling + c.wgmma_zero_fill * zeros)
         };
         let multiplied =
             if shape.is_pingpong { self.multiplied_rows(rows, cols, 64.0) } else { rows };
+        let multiplying = products * multiplied * cols / c.wgmma_elements_per_cycle;
+        let multiplying = match spec.method {
+            Method::Plain(_) | Method::Emulated => multiplying,
+            Method::Fused => {
+                self.overlapped([multiplying * c.fused_multiplying, c.fused_splitting])
+            }
+            Method::F64Mma(input) => {
+                let rate = self.gpu.mma_rate(Float::F64).unwrap_or(1.0) * c.tma_f64_efficiency;
+                let loads = (rows + 8.0 * cols)
+                    * if input == Float::F64 { c.tma_f64_load } else { c.tma_f64_widening };
+                (rows * cols / rate + loads) * f64::from(spec.method.tile_k())
+            }
+        };
         let k_tile = self.overlapped([
-            products * multiplied * cols / c.wgmma_elements_per_cycle,
+            multiplying,
             (products * multiplied / 64.0 * (64.0 + cols) * 128.0 + staged)
                 / c.wgmma_shared_bytes_per_cycle
                 / 2.0,
-            staged / c.wgmma_loaded_bytes_per_cycle / 2.0 + planes * (copying(0) + copying(1)),
+            (staged + awkward(0) + awkward(1)) / c.wgmma_loaded_bytes_per_cycle / 2.0
+                + copying(0)
+                + copying(1),
             (a + b) * busy / multiprocessors / c.wgmma_l2_bytes_per_cycle,
         ]);
         let k_tiles = (launch.parts.len / spec.method.tile_k() as usize) as f64;
@@ -177,7 +201,8 @@ impl Estimate<'_> {
         let (mainloop, storing) = (k_tile * slowdown * k_tiles, self.wgmma_storing(spec));
         let store = c.wgmma_tile
             + rows * cols * (storing.cycles + unscaling + self.activating(&spec.epilogue));
-        let lone_mainloop = mainloop.max(c.wgmma_min_k_tile * k_tiles);
+        let latency = c.wgmma_min_k_tile + c.wgmma_latency / f64::from(spec.stages() - 1);
+        let lone_mainloop = self.overlapped([mainloop, latency * k_tiles]);
 
         let blocks = launch.raster.items as usize * shape.cluster_size() as usize;
         let tiles = waves(blocks, self.gpu.multiprocessors) as f64;
@@ -194,6 +219,10 @@ impl Estimate<'_> {
                         tiles * mainloop,
                         tiles * store,
                     ])
+            }
+            // Small blocks start beside those of the kernel before, so some come to share a multiprocessor.
+            false if shape.blocks_per_sm > 1 => {
+                (1.0 + c.wgmma_crowding * busy / multiprocessors) * (lone_mainloop + store)
             }
             false => tiles * (lone_mainloop + store),
         };
@@ -215,13 +244,20 @@ impl Estimate<'_> {
             + self.overlapped([work, imbalance * self.memory(planes, &spec.epilogue, storing)])
     }
 
+    /// Whether the rows of an operand's boxes start within cache lines, as its own rows or its tiles do.
+    fn straddles(&self, spec: &wgmma::Spec, side: usize) -> bool {
+        let (map, tile) =
+            (&self.launch.maps[side * spec.method.planes(0) as usize], spec.shape.tile()[side]);
+        let is_cut = self.launch.sizes[side] > tile as usize
+            && !tile.is_multiple_of(spec.method.row_len(side));
+        map.array.straddles_cache_lines(map.major) || (map.major == Major::Mn && is_cut)
+    }
+
     /// The bytes of one plane of an operand that a block takes from L2 for each k tile, weighted by
     /// how slow they are to get.
     fn wgmma_traffic(&self, spec: &wgmma::Spec, side: usize) -> f64 {
         let (tile, sharers, c) = (spec.shape.tile(), spec.shape.sharers(side), self.constants);
-        let map = &self.launch.maps[side * spec.method.planes() as usize];
-        let straddling =
-            if map.array.straddles_cache_lines(map.major) { c.wgmma_straddling } else { 0.0 };
+        let straddling = if self.straddles(spec, side) { c.wgmma_straddling } else { 0.0 };
         let readers =
             self.launch.sizes[1 - side].div_ceil((tile[1 - side] * sharers) as usize) as f64;
         let missing = c.wgmma_l2_miss * (readers - 1.0) / (readers * readers) * 4.0;
@@ -274,6 +310,9 @@ impl Estimate<'_> {
                     + read * c.fma_load / 32.0
             }
             Unit::WideMma => in_f64 + read * c.mma_widening / 4.0,
+            Unit::TuringMma => {
+                elements / (self.gpu.turing_mma_rate().unwrap_or(1.0) * c.mma_efficiency)
+            }
             _ if spec.input == Float::F64 => in_f64,
             _ => products * elements / (mma_rate(spec.input) * c.mma_efficiency),
         };
@@ -321,7 +360,8 @@ impl Estimate<'_> {
             (waves(launch.blocks as usize, self.gpu.multiprocessors), shape.blocks_per_sm as usize);
         let work =
             (blocks / blocks_per_sm) as f64 * wave(blocks_per_sm) + wave(blocks % blocks_per_sm);
-        c.pipelined_start + self.overlapped([work, self.memory(planes, &spec.epilogue, storing)])
+        c.pipelined_start
+            + self.overlapped([work, self.memory([planes; 2], &spec.epilogue, storing)])
     }
 
     fn direct(&self, spec: &direct::Spec) -> f64 {
@@ -376,7 +416,7 @@ impl Estimate<'_> {
             warps as f64 * warp,
             waves(warps, resident_warps) as f64 * latency,
             l2,
-            self.memory(copies, &spec.epilogue, storing),
+            self.memory([copies; 2], &spec.epilogue, storing),
         ];
         c.direct_start + self.overlapped(limits)
     }

@@ -22,8 +22,10 @@ pub(super) fn keeps_order(family: Family, product: &Product, gpu: &Gpu) -> bool 
     let has_wgmma = has_tensor_cores && gpu.target() == Target::Sm90a;
     // A gated B is never repacked.
     let suits_wgmma = !product.is_gated || product.operands[1].suits_tma(product.major_of(1));
-    let is_unit =
-        |units: &[Unit]| matches!(family, Family::Pipelined(it, _) if units.contains(&it));
+    let is_unit = |units: &[Unit]| match family {
+        Family::Pipelined(Unit::RepackedFma, _) => units.contains(&Unit::Fma),
+        _ => matches!(family, Family::Pipelined(it, _) if units.contains(&it)),
+    };
     match (family, input, precision) {
         _ if product.k() == 0 => true,
         (Family::Quantised(shape), Float::F16 | Float::Bf16, _) if has_tensor_cores => {
@@ -34,6 +36,11 @@ pub(super) fn keeps_order(family: Family, product: &Product, gpu: &Gpu) -> bool 
             }
         }
         (Family::Quantised(shape), ..) => shape == quantised_shape(Method::Fma, INVARIANT_FMA),
+        (_, Float::F16, Precision::Accurate | Precision::Fast)
+            if !has_tensor_cores && gpu.turing_mma_rate().is_some() =>
+        {
+            is_unit(&[Unit::TuringMma])
+        }
         _ if !has_tensor_cores => is_unit(&[Unit::Fma]),
         (_, Float::F32, Precision::Fast) if has_wgmma && product.grouping().is_plain() => {
             matches!(family, Family::Wgmma(..))

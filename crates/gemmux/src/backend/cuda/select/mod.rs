@@ -16,7 +16,7 @@ use super::emulation;
 use super::gpu::Gpu;
 use super::kernels::pipelined::Unit;
 use super::kernels::quantised::{Method, Stage};
-use super::kernels::{Major, Raster, Spec};
+use super::kernels::{Major, Raster, Spec, wgmma};
 use super::plan::{Family, Launch, Panel, Product, Program};
 use super::ptx::Target;
 use crate::backend::SumOrder;
@@ -173,13 +173,22 @@ impl Catalogue for CudaCatalogue {
         risk * cycles.sum::<f64>() / gpu.cycles_per_second * runs as f64
     }
 
-    /// With groups or a gate, `wgmma` was measured to beat `mma` on the operands that suit both. For a
+    /// `wgmma` was measured to beat `mma` on the operands that suit both, except on a few plain rows. For a
     /// gate of a few rows its narrowest tile was best, because the blocks then end together. Long groups
     /// need clusters, which save the power that limits the clock, and short ones leave them half empty.
     fn tier(&self, family: Family, _: &Program, problem: &Problem) -> u8 {
         let has_wgmma =
             self.gpu.target() == Target::Sm90a && matches!(problem.input, Float::F16 | Float::Bf16);
-        let (Some((groups, _)), true) = (self.grouped, has_wgmma) else { return 0 };
+        let groups = match (family, self.grouped) {
+            // Later GPUs have Turing's kernels only so that they can be checked there.
+            (Family::Pipelined(Unit::TuringMma, _), _) if self.gpu.target() > Target::Sm75 => {
+                return 3;
+            }
+            _ if !has_wgmma => return 0,
+            (Family::Pipelined(Unit::Mma, shape), None) => return (shape.tile[0] > 16).into(),
+            (_, None) => return 0,
+            (_, Some((groups, _))) => groups,
+        };
         let streams_rows =
             groups.is_none() && problem.m() <= 32 && !problem.b.has_contiguous_rows();
         let rows = groups.filter(|it| it.axis == GroupedAxis::Rows);
@@ -201,14 +210,21 @@ impl Catalogue for CudaCatalogue {
         let main =
             program.launches.iter().find(|it| !it.spec.prepares()).expect("a product multiplies");
         let (arithmetic, lanes, block_len) = match (main.spec, problem.input) {
-            (Spec::Wgmma(spec), input) => match spec.promotion_interval {
-                Some(interval) => ("wgmma, 3 x f16", 1, Some(interval as usize)),
-                None => (if input == Float::F32 { "wgmma, tf32" } else { "wgmma" }, 1, None),
-            },
+            (Spec::Wgmma(spec), _) => {
+                let arithmetic = match spec.method {
+                    wgmma::Method::Plain(Float::F32) => "wgmma, tf32",
+                    wgmma::Method::Plain(_) => "wgmma",
+                    wgmma::Method::Emulated => "wgmma, 3 x f16",
+                    wgmma::Method::Fused => "wgmma, 3 x f16, in runs",
+                    wgmma::Method::F64Mma(_) => "mma, f64, permuted",
+                };
+                (arithmetic, 1, spec.promotion_interval.map(|it| it as usize))
+            }
             (Spec::Pipelined(spec), input) => match spec.unit {
-                Unit::Fma => ("fma", 1, None),
+                Unit::Fma | Unit::RepackedFma => ("fma", 1, None),
                 Unit::EmulatedMma => ("mma, 3 x f16", 1, Some(16)),
                 Unit::WideMma => ("mma, f64", 1, None),
+                Unit::TuringMma => ("mma, steps of 8", 1, None),
                 Unit::Mma if input == Float::F32 => ("mma, tf32", 1, None),
                 Unit::Mma | Unit::RaggedMma => ("mma", 1, None),
             },
@@ -255,7 +271,11 @@ fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
     let ([m, n], k, ([rows, cols], _)) = (product.mn(), product.k(), family.tile());
     let is_aligned = || (0..2).all(|it| product.operands[it].has_vectors(product.major_of(it)));
     match family {
-        Family::Direct(_) | Family::Pipelined(Unit::Fma, _) if product.outer.is_some() => false,
+        Family::Direct(_) | Family::Pipelined(Unit::Fma | Unit::RepackedFma, _)
+            if product.outer.is_some() =>
+        {
+            false
+        }
         Family::Quantised(shape) => {
             // Only the smallest tile of each method may be half empty.
             let is_in_regime = match shape.method {
@@ -291,6 +311,11 @@ fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
         Family::Direct(shape) if shape.team == 1 => k <= 16 || m.max(n) <= 32,
         _ if k == 0 => false,
         Family::Pipelined(Unit::RaggedMma, _) if is_aligned() => false,
+        Family::Pipelined(Unit::RepackedFma, _)
+            if product.operands.iter().all(|it| it.has_vectors(Major::Mn)) =>
+        {
+            false
+        }
         Family::Direct(shape) => {
             let major = if shape.interleaved == 1 { Major::K } else { Major::Mn };
             m <= 4 * rows && 4 * m > rows && product.operands[1].major() == major

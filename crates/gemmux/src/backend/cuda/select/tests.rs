@@ -50,8 +50,16 @@ fn a_gpu_that_reports_no_bandwidth_or_clock_is_priced_near_its_real_speed() {
 fn each_gpu_gets_its_fastest_unit_for_large_products() {
     let kinds = |input| GPUS.map(|gpu| kind(&gpu, &problem(input, LARGE, "nt")));
     assert_eq!(kinds(Bf16), ["wgmma", "mma", "mma", "fma", "fma"]);
-    assert_eq!(kinds(F64), ["mma", "mma", "fma", "fma", "fma"]);
-    assert_eq!(kinds(F32), ["wgmma-emulated", "mma-emulated", "fma", "fma", "fma"]);
+    assert_eq!(kinds(F16), ["wgmma", "mma", "mma", "mma-turing", "fma"]);
+    assert_eq!(
+        kind(&Gpu { has_tensor_cores: false, ..Gpu::T4 }, &problem(F16, LARGE, "nt")),
+        "fma"
+    );
+    assert_eq!(kinds(F64), ["mma-tma", "mma", "fma", "fma", "fma"]);
+    assert_eq!(
+        kinds(F32),
+        ["wgmma-emulated", "mma-emulated", "fma", "fma-repacked", "fma-repacked"]
+    );
 }
 
 #[test]
@@ -128,11 +136,16 @@ fn an_emulated_product_is_as_accurate_as_an_sgemm_that_splits_k() {
         let launches = offered.iter().flat_map(|choice| &choice.program.launches);
         let errors = launches.filter_map(|launch| match launch.spec {
             Spec::Wgmma(spec) => {
-                Some(expected_error(k, spec.promotion_interval?, launch.parts.count))
+                let runs = launch.parts.len.div_ceil(64 * launch.run_stages.max(1) as usize);
+                Some(expected_error(k, spec.promotion_interval?, launch.parts.count, runs))
             }
             _ => None,
         });
-        assert_eq!(errors.filter(|&ours| ours <= error).count(), 3, "{m}x{n}x{k}");
+        let errors = Vec::from_iter(errors);
+        assert!(
+            errors.len() >= 3 && errors.iter().all(|&ours| ours <= error),
+            "{m}x{n}x{k}: {errors:?}"
+        );
     }
     // The second is where `gemmux check` meets the fastest kernel.
     for sizes in [LARGE, [1, 2600, 2312, 264]] {

@@ -1,4 +1,4 @@
-//! The tensor-core multiplier, with `mma.sync` on compute capability 8.0 and later.
+//! The tensor-core multiplier, with `mma.sync` on compute capability 7.5 and later.
 //!
 //! Both operands are read in blocks of 16 rows, which give each lane four registers: one for each
 //! half of the rows and each half of the k block.
@@ -130,8 +130,14 @@ impl Multiplier for TensorCores {
             Float::F16 | Float::Bf16 => *value,
         };
         let [a, b]: Registers = registers.each_ref().map(|it| it.iter().map(as_input).collect());
-        for (row, col) in serpentine(self.sums.len(), self.sums[0].len()) {
-            mma(self.dtype, &self.sums[row][col], &a[4 * row..][..4], &b[2 * col..][..2]);
+        // An instruction takes both halves of the k block, or on Turing one.
+        let halves = if self.spec.unit == Unit::TuringMma { 1 } else { 2 };
+        for half in (0..2).step_by(halves) {
+            for (row, col) in serpentine(self.sums.len(), self.sums[0].len()) {
+                let (a, b) =
+                    (&a[4 * row + 2 * half..][..2 * halves], &b[2 * col + half..][..halves]);
+                mma(self.dtype, &self.sums[row][col], a, b);
+            }
         }
     }
 

@@ -21,10 +21,14 @@ use crate::format::Float;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Unit {
     Fma,
+    /// The same kernel after a pass that makes both operands MN-major, so that it need not transpose them.
+    RepackedFma,
     /// Tensor cores, which take f32 as TF32.
     Mma,
     /// Tensor cores on unaligned 16-bit elements, which are copied one by one through registers.
     RaggedMma,
+    /// Turing's tensor cores, which take 8 terms of f16 at once. Copies go through registers.
+    TuringMma,
     /// Three products of f16 planes, which [emulate](crate::backend::cuda::emulation) one of f32.
     EmulatedMma,
     /// The f64 tensor cores, on f32 inputs.

@@ -319,7 +319,8 @@ impl Kernel<'_> {
     fn start_unit(&self, stage: Word, unit: u32, of: Vec<[Word; 4]>, sums: &[Real], adds: bool) {
         let first = unit * of.len() as u32;
         for (nth, fragment) in (first..).zip(of) {
-            let operands = (fragment, self.stage.activations(stage, nth));
+            let start = self.stage.activations(stage, nth);
+            let operands = (fragment, SharedOperand { start, transposed: false });
             wgmma_from_registers(self.spec.types(), sums, operands, adds || nth > first);
         }
     }

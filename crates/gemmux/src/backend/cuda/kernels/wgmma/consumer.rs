@@ -3,13 +3,13 @@
 use super::pipeline::{Pipeline, PipelineState};
 use super::producer::k_len;
 use super::store::{Corner, finish_stores, store_tile};
-use super::{Spec, TileScheduler, WARPS_PER_WARPGROUP};
+use super::{Method, Spec, TileScheduler, WARPS_PER_WARPGROUP};
 use crate::backend::cuda::kernels::{Epilogue, Major, argument};
 use crate::backend::cuda::ptx::*;
 use crate::format::Float;
 
 /// The rows of one `wgmma`.
-const BLOCK_ROWS: u32 = 64;
+pub(super) const BLOCK_ROWS: u32 = 64;
 /// The number of `wgmma`s along the k of one stage.
 pub(crate) const K_BLOCKS: u32 = 4;
 
@@ -89,7 +89,8 @@ impl<'a> Consumer<'a> {
 
     /// Computes and stores as many of the consumer's blocks of rows as there are accumulators for.
     fn run_tile(&self, item: Item, epilogue: &Epilogue, corner: &Corner, sums: &[Vec<Real>]) {
-        let multiply_stage = |stage: Word, continues: Pred| {
+        let multiply_stage = |stage: Word, continues: Pred, release_previous: &dyn Fn()| {
+            wgmma_fence();
             for k_block in 0..K_BLOCKS {
                 let add = if k_block == 0 { continues } else { Pred::constant(true) };
                 for (block, sums) in (0..).zip(sums) {
@@ -98,8 +99,9 @@ impl<'a> Consumer<'a> {
             }
             wgmma_commit();
             wgmma_wait(1);
+            release_previous();
         };
-        self.mainloop(item, multiply_stage, || ());
+        self.mainloop(item, multiply_stage);
         store_tile(self.spec, epilogue, corner, sums);
     }
 
@@ -113,7 +115,7 @@ impl<'a> Consumer<'a> {
                 false => self.k_tiles,
             };
             let [row, col] = self.scheduler.corner(shape, &tile);
-            let row = row + self.first_row + warp % WARPS_PER_WARPGROUP * Spec::CHUNK_ROWS;
+            let row = row + self.warp_row();
             let epilogue = Epilogue::new(spec.epilogue, &tile);
             let offsets =
                 (0..shape.consumer_rows).step_by(BLOCK_ROWS as usize).flat_map(|it| [it, it + 8]);
@@ -134,25 +136,20 @@ impl<'a> Consumer<'a> {
         (0..self.spec.shape.cols / 2).map(|_| make()).collect()
     }
 
-    /// Goes through the k tiles of one item. `multiply_stage` gets each full stage, and whether it
-    /// is not the first. It must wait for the `wgmma`s of the stage before, which is released
-    /// before `after_stage` runs.
+    /// Goes through the k tiles of one item. `multiply_stage` gets each full stage, whether it is not the
+    /// first, and a function to call once nothing reads the stage before.
     pub fn mainloop(
         &self,
         Item { index, k_tiles }: Item,
-        multiply_stage: impl FnOnce(Word, Pred),
-        after_stage: impl FnOnce(),
+        multiply_stage: impl FnOnce(Word, Pred, &dyn Fn()),
     ) {
         let Self { spec, pipeline, state, .. } = *self;
         let base = SharedOperand::units(shared_base());
         let (done, previous) = (Word::ZERO.variable(), Word::ZERO.variable());
         repeat(|| {
             pipeline.wait_until_full(state);
-            wgmma_fence();
             let stage = base + state.stage * (spec.stage_bytes() / SharedOperand::UNIT);
-            multiply_stage(stage, done.above(0));
-            pipeline.release(previous, done.above(0));
-            after_stage();
+            multiply_stage(stage, done.above(0), &|| pipeline.release(previous, done.above(0)));
             previous.set(state.stage);
             pipeline.advance(state);
             done.set(done + 1);
@@ -163,7 +160,9 @@ impl<'a> Consumer<'a> {
             when(has_next, || turn_of(self.warpgroup ^ 1).arrive());
             pipeline.skip(state, k_tiles);
         }
-        wgmma_wait(0);
+        if !matches!(spec.method, Method::F64Mma(_)) {
+            wgmma_wait(0);
+        }
         pipeline.release(previous, Pred::ALWAYS);
     }
 
@@ -176,20 +175,35 @@ impl<'a> Consumer<'a> {
         (block, k_block): (u32, u32),
         add: Pred,
     ) {
+        let operands = [(0, block), (1, 0)]
+            .map(|(side, block)| self.descriptor(stage, (side, planes[side]), (block, k_block)));
+        wgmma(self.spec.method.dtype(1), sums, operands, add);
+    }
+
+    /// Where `wgmma` finds one block of rows and one k block, in a plane of an operand.
+    pub fn descriptor(
+        &self,
+        stage: Word,
+        (side, plane): (usize, u32),
+        (block, k_block): (u32, u32),
+    ) -> SharedOperand {
         const ROW_UNITS: u32 = SharedOperand::ROW_BYTES / SharedOperand::UNIT;
-        let spec = self.spec;
-        let operand = |side: usize| {
-            let transposed = spec.majors[side] == Major::Mn;
-            let k_units = if transposed { spec.method.tile_k() * ROW_UNITS } else { ROW_UNITS };
-            let plane = spec.plane_offset(side, planes[side]) / SharedOperand::UNIT;
-            let (start, block) = match side {
-                0 => (stage + self.first_row * ROW_UNITS, block * BLOCK_ROWS * ROW_UNITS),
-                _ => (stage, 0),
-            };
-            let start = start + (plane + block + k_block * k_units / K_BLOCKS);
-            SharedOperand { start, transposed }
-        };
-        wgmma(spec.method.dtype(), sums, [operand(0), operand(1)], add);
+        let transposed = self.spec.majors[side] == Major::Mn;
+        let k_units = if transposed { self.spec.method.tile_k() * ROW_UNITS } else { ROW_UNITS };
+        let plane = self.spec.plane_offset(side, plane) / SharedOperand::UNIT;
+        let start = if side == 0 { stage + self.first_row * ROW_UNITS } else { stage };
+        let start = start + (plane + block * BLOCK_ROWS * ROW_UNITS + k_block * k_units / K_BLOCKS);
+        SharedOperand { start, transposed }
+    }
+
+    /// The warp's first row in a tile.
+    pub fn warp_row(&self) -> Word {
+        self.first_row + self.warp % WARPS_PER_WARPGROUP * Spec::CHUNK_ROWS
+    }
+
+    /// The address of the stage that the mainloop is at.
+    pub fn stage_address(&self) -> Word {
+        shared_base() + self.state.stage * self.spec.stage_bytes()
     }
 }
 

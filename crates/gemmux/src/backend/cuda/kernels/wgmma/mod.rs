@@ -11,8 +11,10 @@
 //! rows that its group has.
 
 mod consumer;
+mod f64_mma;
 mod pipeline;
 mod producer;
+mod reader;
 mod realign;
 mod rows;
 mod spec;
@@ -21,8 +23,9 @@ mod store;
 pub(crate) use consumer::{Consumer, Item, K_BLOCKS};
 pub(crate) use pipeline::{Pipeline, PipelineState};
 pub(crate) use producer::batch_position;
+pub(crate) use reader::Reader;
 pub(crate) use rows::{Level, MASKED_ROWS, Producer, RowLoader};
-pub(crate) use spec::{Method, Shape, Spec, Store, cooperative, pingpong};
+pub(crate) use spec::{Method, Shape, Spec, Store, cooperative, pingpong, tall};
 pub(crate) use store::store_tile;
 
 use super::{Items, Tile, argument};
@@ -77,8 +80,25 @@ impl TileScheduler {
     }
 }
 
-/// Writes the kernel, with `consume` as the work of each consumer.
-pub(crate) fn generate(spec: &Spec, consume: impl FnOnce(&Consumer<'_>)) {
+/// Writes the kernel of a product that is not emulated.
+pub(crate) fn generate(spec: &Spec) {
+    generate_with(
+        spec,
+        || Pred::ALWAYS,
+        |consumer, _| match spec.method {
+            Method::F64Mma(input) => f64_mma::run(consumer, input),
+            _ => consumer.run(),
+        },
+    );
+}
+
+/// Writes the kernel, with `consume` as the work of each consumer. The producer loads nothing unless
+/// `is_needed` holds, which must be the same in all threads of a cluster.
+pub(crate) fn generate_with(
+    spec: &Spec,
+    is_needed: impl FnOnce() -> Pred,
+    consume: impl FnOnce(&Consumer<'_>, Pred),
+) {
     let (shape, consumer_warps) = (&spec.shape, spec.shape.consumers * WARPS_PER_WARPGROUP);
     let (warp, scheduler, pipeline) = (warp(), TileScheduler::new(spec), Pipeline::new(spec));
     let is_producer = || warp.equals(consumer_warps);
@@ -91,17 +111,20 @@ pub(crate) fn generate(spec: &Spec, consume: impl FnOnce(&Consumer<'_>)) {
     wait_for_earlier_kernels();
     let_next_kernel_start();
 
+    let is_needed = is_needed();
     let items =
         Items::new(&spec.epilogue, shape.tile()[0] * shape.cluster[0], spec.block().threads);
     let (scheduler, registers) = (TileScheduler { items, ..scheduler }, spec.registers());
     let consume = || {
         registers.inspect(|&(_, consumer)| claim_registers(consumer));
-        consume(&Consumer::new(spec, &scheduler, &pipeline, warp));
+        consume(&Consumer::new(spec, &scheduler, &pipeline, warp), is_needed);
     };
     let produce = || {
         registers.inspect(|&(producer, _)| release_registers(producer));
         let producer = Producer::new(spec.epilogue.grouping, shape.producers(), is_producer());
-        producer.at(Level::Kernel, || producer::run(spec, &scheduler, &pipeline, &producer));
+        when(is_needed, || {
+            producer.at(Level::Kernel, || producer::run(spec, &scheduler, &pipeline, &producer))
+        });
     };
     either(warp.below(consumer_warps), consume, produce);
 }

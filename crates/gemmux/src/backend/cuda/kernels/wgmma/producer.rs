@@ -3,7 +3,7 @@
 use super::pipeline::Pipeline;
 use super::rows::masked_corner;
 use super::{Level, Producer, Spec, TileScheduler};
-use crate::backend::cuda::kernels::{Major, Slot, Tile, argument};
+use crate::backend::cuda::kernels::{Slot, Tile, argument};
 use crate::backend::cuda::ptx::*;
 
 /// A block prefetches this much into L2 while it waits for the kernel before it.
@@ -62,6 +62,9 @@ pub(crate) fn run(
         // The weights of a group with one row of tiles should not push A out of the L2 cache.
         let span = tile.span.filter(|_| spec.epilogue.grouping.has_grouped_rows());
         let is_only_reader = span.map(|it| !(it.end - it.start).above(spec.shape.tile()[0]));
+        // Nor should a large A that meets only a few columns push those out.
+        let is_narrow = spec.epilogue.grouping.is_plain() && spec.shape.cols <= 32;
+        let streams_a = is_narrow.then(|| !argument!(n).above(spec.shape.cols));
         let load_stage = |k: Word| {
             pipeline.wait_until_empty(state);
             let full = pipeline.full(state.stage);
@@ -71,7 +74,7 @@ pub(crate) fn run(
                 for TmaLoad { side, map, corner, offset } in origin.loads(spec, scheduler, k) {
                     let (target, mask) = (stage + offset, multicast_mask(spec, scheduler, side));
                     let load = || map.load(target, corner, full, mask);
-                    match is_only_reader.filter(|_| mask.is_none()) {
+                    match [streams_a, is_only_reader][side].filter(|_| mask.is_none()) {
                         Some(it) => either(it, || map.load_once(target, corner, full), load),
                         None => load(),
                     }
@@ -138,18 +141,18 @@ impl Origin {
             // The gate and `up` lie in a stage as two planes would, at half the size.
             let matrices = if side == 1 { grouping.matrices() } else { 1 };
             let bytes = spec.plane_bytes(side) / matrices;
-            let panels = if major == Major::K { 1 } else { bytes / SharedOperand::PANEL_BYTES };
-            for plane in 0..spec.method.planes() * matrices {
-                let map = TensorMap::argument(side as u32 * spec.method.planes() + plane);
+            let (panels, panel_bytes) = spec.panels(side);
+            for plane in 0..spec.method.planes(side) * matrices {
+                let map = TensorMap::argument(side as u32 * spec.method.planes(0) + plane);
                 let start = first_row * SharedOperand::ROW_BYTES
                     + (spec.plane_offset(side, 0) + plane * bytes);
-                for panel in 0..panels {
+                for panel in 0..panels.div_ceil(matrices) {
                     let (mn, k) = major.orient(along + panel * length, across + first_row);
                     // The TMA is slow to fill in zeros, and rows beyond the edge may hold anything.
                     // A box that is wholly outside therefore loads the first rows instead.
                     let mn = mn.below(Slot::OPERANDS[side].rows()).select(mn, 0);
                     let (along, across) = major.orient(mn, k);
-                    let offset = start + panel * SharedOperand::PANEL_BYTES;
+                    let offset = start + panel * panel_bytes;
                     let corner = match grouping.has_grouped_terms() {
                         true => masked_corner(along, (across, self.tile.k_range().1), rows),
                         false => [along, across, inner, outer],

@@ -36,6 +36,10 @@ pub(crate) enum Method {
     Plain(Float),
     /// Three products of f16 planes, which [emulate](crate::backend::cuda::emulation) one of f32.
     Emulated,
+    /// The same, where the consumers split an A of f32 in their registers.
+    Fused,
+    /// One product of f64 or f32 on the f64 tensor cores, which have only `mma.sync`.
+    F64Mma(Float),
 }
 
 /// How the epilogue's results get from the registers to C.
@@ -66,6 +70,11 @@ pub(crate) const fn cooperative(rows: u32, cols: u32, cluster: [u32; 2]) -> Shap
     // A small block leaves room for a block of the next kernel to start beside it.
     let blocks_per_sm = if consumers == 1 && cluster[0] * cluster[1] == 1 { 2 } else { 1 };
     Shape { consumers, consumer_rows: 64, cols, is_pingpong: false, cluster, blocks_per_sm }
+}
+
+/// A tile of 256 rows, of which each consumer has half.
+pub(crate) const fn tall(cols: u32, cluster: [u32; 2]) -> Shape {
+    Shape { consumer_rows: 128, ..cooperative(128, cols, cluster) }
 }
 
 pub(crate) const fn pingpong(rows: u32, cols: u32, cluster: [u32; 2]) -> Shape {
@@ -103,22 +112,32 @@ impl Shape {
 }
 
 impl Method {
-    /// The type in shared memory.
-    pub fn dtype(self) -> Float {
+    /// An operand's type in shared memory.
+    pub fn dtype(self, side: usize) -> Float {
         match self {
-            Self::Plain(dtype) => dtype,
-            Self::Emulated => Float::F16,
+            Self::Plain(dtype) | Self::F64Mma(dtype) => dtype,
+            Self::Fused if side == 0 => Float::F32,
+            Self::Emulated | Self::Fused => Float::F16,
         }
     }
 
-    /// The number of arrays that make up one operand.
-    pub fn planes(self) -> u32 {
-        if self == Self::Emulated { 2 } else { 1 }
+    pub fn is_emulated(self) -> bool {
+        matches!(self, Self::Emulated | Self::Fused)
+    }
+
+    /// The number of arrays that make up an operand.
+    pub fn planes(self, side: usize) -> u32 {
+        if self.is_emulated() && self.dtype(side) == Float::F16 { 2 } else { 1 }
+    }
+
+    /// An operand's elements in one swizzled row.
+    pub fn row_len(self, side: usize) -> u32 {
+        SharedOperand::ROW_BYTES / self.dtype(side).size() as u32
     }
 
     /// The k of one stage.
     pub fn tile_k(self) -> u32 {
-        SharedOperand::ROW_BYTES / self.dtype().size() as u32
+        self.row_len(1)
     }
 }
 
@@ -140,7 +159,11 @@ impl Spec {
     /// The registers of each producer thread and each consumer thread, where an even share would
     /// leave the consumers too few.
     pub fn registers(&self) -> Option<(u32, u32)> {
-        (self.shape.consumers > 1).then(|| Producer::registers(self.epilogue.grouping))
+        (self.shape.consumers > 1).then(|| match self.method {
+            // A stage of f64 may have sixteen boxes, whose corners the producer keeps.
+            Method::F64Mma(_) => (72, 216),
+            _ => Producer::registers(self.epilogue.grouping),
+        })
     }
 
     /// The columns of C in a tile.
@@ -173,15 +196,19 @@ impl Spec {
     pub fn has_registers_for_epilogue(&self) -> bool {
         let EpilogueSpec { reads_c, bias, .. } = self.epilogue;
         let has_full_bias = matches!(bias, Some((BiasKind::Elements, _)));
-        if self.method == Method::Emulated {
+        if self.method.is_emulated() {
             return !(has_full_bias && self.shape.is_pingpong);
         }
-        !(reads_c || has_full_bias) || self.shape.consumer_rows * self.shape.cols / WARPGROUP < 192
+        let has_room = match self.method {
+            Method::F64Mma(_) => self.store != Store::Direct && !has_full_bias,
+            _ => self.shape.consumer_rows * self.shape.cols / WARPGROUP < 192,
+        };
+        !(reads_c || has_full_bias) || has_room
     }
 
     /// The index of C's tensor map, which follows those of A's planes, B's planes and `up`.
     pub fn map_of_c(&self) -> u32 {
-        2 * self.method.planes() + u32::from(self.epilogue.grouping.is_gated)
+        self.method.planes(0) + self.method.planes(1) + u32::from(self.epilogue.grouping.is_gated)
     }
 
     /// The TMA's box for an operand: its length along the major axis, and across it.
@@ -189,24 +216,29 @@ impl Spec {
         let tile_k = self.method.tile_k();
         let tile = [self.shape.tile()[0], self.cols_of_c()];
         let rows = if self.majors[side] == Major::K { tile[side] } else { tile_k };
-        [tile_k, rows / self.shape.sharers(side)]
+        [self.method.row_len(side), rows / self.shape.sharers(side)]
+    }
+
+    /// An operand's tile is cut into panels along its major axis, each one swizzled row long. This
+    /// gives their number and their size.
+    pub fn panels(&self, side: usize) -> (u32, u32) {
+        let (along, across) =
+            self.majors[side].orient(self.shape.tile()[side], self.method.tile_k());
+        (along.div_ceil(self.method.row_len(side)), across * SharedOperand::ROW_BYTES)
     }
 
     /// The size of one plane of one operand in a stage.
     pub fn plane_bytes(&self, side: usize) -> u32 {
-        let rows = self.shape.tile()[side];
-        match self.majors[side] {
-            Major::K => rows * SharedOperand::ROW_BYTES,
-            Major::Mn => rows.div_ceil(self.method.tile_k()) * SharedOperand::PANEL_BYTES,
-        }
+        let (count, bytes) = self.panels(side);
+        count * bytes
     }
 
     pub fn plane_offset(&self, side: usize, plane: u32) -> u32 {
-        side as u32 * self.method.planes() * self.plane_bytes(0) + plane * self.plane_bytes(side)
+        side as u32 * self.method.planes(0) * self.plane_bytes(0) + plane * self.plane_bytes(side)
     }
 
     pub fn stage_bytes(&self) -> u32 {
-        self.method.planes() * (self.plane_bytes(0) + self.plane_bytes(1))
+        self.plane_offset(1, self.method.planes(1))
     }
 
     /// The columns that a warp stores at once: as many as divide the tile and fit 128 bytes.

@@ -126,10 +126,11 @@ fn fill(spec: &Spec, buffer: &Buffer, values: &[Vec<Real>]) {
             store_matrices(address, words.map(|words| words[0]), buffer.major == Major::COLUMN);
         }
     } else {
-        let offset = buffer.offset(lane() / 4, lane() % 4 * 8);
+        let pair_bytes = 2 * dtype.size() as u32;
+        let offset = buffer.offset(lane() / 4, lane() % 4 * pair_bytes);
         for (index, half) in pairs.flat_map(|index| [(index, 0), (index, 1)]) {
-            let address = buffer.beyond(offset, 8 * half, 32 * index);
-            store(address, 8, &pair(half as usize, index), Pred::ALWAYS);
+            let address = buffer.beyond(offset, 8 * half, 4 * pair_bytes * index);
+            store(address, pair_bytes, &pair(half as usize, index), Pred::ALWAYS);
         }
     }
 }
