@@ -44,14 +44,18 @@ impl<'a> Identity<'a> {
         }
     }
 
-    /// The model, without what drivers add: Mesa's name, remarks in brackets, Arm's revision, and
+    /// The model, without what drivers add: their own names, remarks in brackets, Arm's revision, and
     /// the suffix that Apple's OpenCL gives AMD's GPUs.
     fn plain_model(&self) -> Vec<String> {
         let model = self.model.trim().trim_end_matches("Compute Engine");
         let outside = model.split('(').map(|part| part.rsplit(')').next().unwrap_or(part));
         let is_revision = |word: &str| word.replace(|c: char| c.is_ascii_digit(), "") == "rp";
         let words = outside.flat_map(str::split_whitespace).map(str::to_lowercase);
-        words.filter(|word| word != "mesa" && !is_revision(word)).collect()
+        words
+            .filter(|word| {
+                !["mesa", "turnip", "qualcomm"].contains(&word.as_str()) && !is_revision(word)
+            })
+            .collect()
     }
 
     /// Not every driver tells a PCI address, and Apple's and mobile GPUs have none.
@@ -145,6 +149,7 @@ mod tests {
             ("AMD Radeon RX 6800 (radeonsi, navi21, LLVM 19.1.7)", "AMD Radeon RX 6800"),
             ("Mesa Intel(R) UHD Graphics 620 (KBL GT2)", "Intel(R) UHD Graphics 620"),
             ("Mali-G610 (Panfrost)", "Mali-G610 r0p0"),
+            ("Turnip Adreno (TM) 740", "QUALCOMM Adreno(TM) 740"),
         ] {
             let all = [
                 gpu("Clover 22.3", mesa, None),

@@ -13,7 +13,7 @@ pub(super) struct Machine {
     pub cores: usize,
     pub is_amd: bool,
     pub units: Units,
-    /// It is read only once a product has threads.
+    /// Small products never read it.
     pub topology: fn() -> &'static Topology,
 }
 

@@ -25,10 +25,24 @@ pub(super) fn discover() -> Discovery {
     }
 }
 
+/// These hide GPUs from a program, as on a shared machine. Vulkan's drivers ignore them.
+const MASKS: [&str; 5] = [
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+];
+
 /// Whether `auto` could use a device, given whether CUDA or Metal has a GPU. Vulkan's loader can only
 /// load every driver, which takes time and memory.
 pub(super) fn is_needed(has_native_gpu: bool) -> bool {
-    match std::env::consts::OS {
+    is_needed_on(std::env::consts::OS, has_native_gpu, |name| std::env::var_os(name).is_some())
+}
+
+fn is_needed_on(system: &str, has_native_gpu: bool, is_set: impl Fn(&str) -> bool) -> bool {
+    match system {
+        _ if MASKS.into_iter().any(is_set) => false,
         "linux" | "android" => has_another_gpu(Path::new("/"), has_native_gpu),
         "macos" => false,
         _ => true,

@@ -9,7 +9,7 @@ mod nest;
 pub(super) use copy::Integers;
 use gemmux_microkernels::{InstructionSet, IntegerKernel};
 
-use super::partition::{Granularity, Partition, useful_threads};
+use super::partition::{Granularity, Partition, Task, useful_threads};
 use super::product::even_block;
 use super::topology::Topology;
 use super::workspace::{ThreadWorkspaces, with_workspace};
@@ -106,22 +106,30 @@ impl IntegerProduct {
     /// As for [`Kernel::run`], with the operands of this product's own problem.
     unsafe fn run_tasks(&self, operands: &Operands<'_>) -> Result<()> {
         let (Self { problem, kernel, .. }, bytes) = (self, self.offsets()[3]);
-        let (threads, partition) = in_default_mode(|| {
-            let threads = useful_threads(self.cycles()).clamp(1, available_threads());
-            let sizes = [problem.batch.len(), problem.m(), problem.n()];
+        let (sizes, cycles) =
+            ([problem.batch.len(), problem.m(), problem.n()], in_default_mode(|| self.cycles()));
+        let threads = in_default_mode(|| useful_threads(cycles)).clamp(1, available_threads());
+        let partition = (threads > 1).then(|| {
             let granularity =
                 Granularity { rows: kernel.mr, cols: kernel.nr, extra_rows: 32, extra_cols: 16 };
-            let cycles = if threads > 1 { self.cycles() } else { 0.0 };
-            let (shape, topology) = ((sizes, problem.triangle.is_some()), Topology::get());
-            (threads, Partition::new(shape, granularity, (threads, topology), cycles))
+            let shape = (sizes, problem.triangle.is_some());
+            Partition::new(shape, granularity, (threads, Topology::get()), cycles)
         });
         with_workspace(ThreadWorkspaces::bytes(bytes, threads), |workspace| {
             let workspaces = ThreadWorkspaces::new(workspace, bytes);
             let run = |watch: Watch<'_>| {
-                partition.run(watch, &|thread, task, _| {
-                    // SAFETY: the caller's contract, and each task has its own part of C.
-                    unsafe { self.run_task(task, operands, workspaces.get(thread), watch) }
-                });
+                // SAFETY: the caller's contract, and each task has its own part of C.
+                let work = |thread, task: &Task, _| unsafe {
+                    self.run_task(task, operands, workspaces.get(thread), watch)
+                };
+                match &partition {
+                    Some(partition) => partition.run(watch, &work),
+                    None => work(
+                        0,
+                        &Task { batch: 0..sizes[0], rows: 0..sizes[1], cols: 0..sizes[2] },
+                        0,
+                    ),
+                }
                 watch.outcome()
             };
             let is_long = in_default_mode(|| self.cycles() >= super::work::CYCLES_PER_POLL);

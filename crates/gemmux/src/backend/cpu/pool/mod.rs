@@ -44,7 +44,12 @@ pub(super) fn run_in_groups(groups: &[Group], watch: Watch<'_>, work: Work<'_>) 
     let take_tasks = |thread, may_go_on: &dyn Fn() -> bool| {
         let domain = if groups.len() > 1 { Topology::get().of_this_thread() } else { 0 };
         let mut tasks = queues.tasks_of(thread, domain);
-        while let Some(task) = (!watch.is_raised() && may_go_on()).then(|| tasks.next()).flatten() {
+        // A worker may leave before a task. The caller recruits instead, which it should only with work left.
+        while !watch.is_raised()
+            && (thread == 0 || may_go_on())
+            && let Some(task) = tasks.next()
+            && (thread > 0 || may_go_on())
+        {
             work(thread, task);
         }
     };

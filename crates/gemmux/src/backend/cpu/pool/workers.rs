@@ -26,8 +26,8 @@ const SPIN_TIME: Duration = Duration::from_micros(100);
 const RETRY_TIME: Duration = Duration::from_secs(1);
 
 thread_local! {
-    /// Whether this thread is in a team already, so that a product within a task works alone.
-    static IS_IN_TEAM: Cell<bool> = const { Cell::new(false) };
+    /// The process in which this thread is in a team already, so that a product within a task works alone.
+    static IN_TEAM: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
 #[derive(Default)]
@@ -77,7 +77,9 @@ pub(super) fn run(threads: usize, watch: Watch<'_>, job: Job<'_>) {
 
 impl Pool {
     fn run(&self, threads: usize, (watch, limit): (Watch<'_>, &dyn Fn() -> usize), job: Job<'_>) {
-        if IS_IN_TEAM.replace(true) {
+        // A child that the watch's function has forked has none of this team's workers.
+        let process = fork::process_id();
+        if IN_TEAM.replace(Some(process)) == Some(process) {
             return job(0, &|| true);
         }
         if self.callers.fetch_add(1, Relaxed) > 0 {
@@ -86,8 +88,6 @@ impl Pool {
         let (members, has_panicked) = Default::default();
         let places = Vec::from_iter((0..threads).map(|_| AtomicPtr::default()));
         let team = Team { pool: self, job, places, members, has_panicked };
-        // A child that the watch's function has forked has no workers.
-        let process = fork::process_id();
         let recruit = || {
             if team.members.load(Relaxed) + 1 < team.fair_share() && fork::process_id() == process {
                 team.recruit();
@@ -103,7 +103,7 @@ impl Pool {
             }
         }
         wait_for_worker(|| team.members.load(Acquire) == 0 || fork::process_id() != process, watch);
-        IS_IN_TEAM.set(false);
+        IN_TEAM.set(None);
         assert!(!has_panicked && !team.has_panicked.load(Relaxed), "a thread of gemmux panicked");
     }
 }
@@ -199,7 +199,7 @@ impl Workers {
 
 impl Worker {
     fn serve(&self) {
-        IS_IN_TEAM.set(true);
+        IN_TEAM.set(Some(fork::process_id()));
         loop {
             spin_until(|| !self.team.load(Relaxed).is_null(), thread::park);
             let start = |team: *mut ()| (!team.is_null()).then_some(WORKING);

@@ -15,7 +15,7 @@ use super::stream::{Stage, Stream, Use};
 use crate::backend::gpu::{MAX_IDLE_STAGING_BUFFERS, Pool};
 use crate::backend::shader::device::Adapter;
 use crate::backend::shader::signals::keeping_handlers;
-use crate::backend::shader::{Driver, Launch, Params, Program};
+use crate::backend::shader::{Driver, Elements, Launch, Params, Program};
 use crate::backend::{STAGING_BYTES, StagingBuffer};
 use crate::error::{Result, error};
 use crate::format::Float;
@@ -65,7 +65,9 @@ impl Adapter for Physical {
     }
 
     fn keeps_f32_subnormals(&self) -> bool {
-        self.description.follows(FloatControl::KeepsSubnormals, 32)
+        // No control says what the matrix units make of subnormal bf16 values.
+        let has_bf16_matrices = self.description.matrices.iter().any(|it| it.0 == Elements::Bf16);
+        self.description.follows(FloatControl::KeepsSubnormals, 32) && !has_bf16_matrices
     }
 
     fn wait(queue: &Queue) -> Result<()> {

@@ -7,7 +7,7 @@ use ash::prelude::VkResult;
 use ash::vk::{self, AccessFlags as Access};
 
 use super::gpu::Gpu;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::sync::lock;
 
 /// The batches that may be under way, and the commands in each.
@@ -123,7 +123,10 @@ impl Stream {
         let mut state = lock(&self.state);
         let outcome = state.failure.map_or_else(|| work(&mut state), Err);
         state.failure = outcome.as_ref().err().copied();
-        outcome.map_err(self.gpu.failed("run queued work"))
+        // Even a lack of memory ends the stream, so freeing some would not help.
+        outcome.map_err(|code| {
+            error!(DeviceFailure, "{} failed to run queued work: VK_{code:?}", self.gpu.name)
+        })
     }
 
     /// Has `record` add one command after all earlier ones, given the batch and the command's slot. A
@@ -230,5 +233,25 @@ impl Drop for Stream {
             self.gpu.device.destroy_command_pool(self.pool, None);
             self.gpu.device.destroy_semaphore(self.timeline, None);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// lavapipe runs kernels one after another, so no result there would show a missing barrier.
+    #[test]
+    fn a_kernel_overlaps_only_with_kernels_that_cannot_affect_it() {
+        let product =
+            |[a, b, c]: [u64; 3]| [a, b, c].map(|buffer| Use { buffer, is_written: buffer == c });
+        let after = |uses: &[Use]| State { uses: uses.into(), ..State::default() };
+        let first = after(&product([1, 2, 3]));
+        assert!(first.is_independent(&product([1, 2, 4])));
+        for buffers in [[3, 2, 4], [4, 5, 3], [4, 5, 1]] {
+            assert!(!first.is_independent(&product(buffers)), "{buffers:?}");
+        }
+        // A copy lists no buffers, and nothing overlaps with it.
+        assert!(!first.is_independent(&[]) && !after(&[]).is_independent(&product([1, 2, 4])));
     }
 }

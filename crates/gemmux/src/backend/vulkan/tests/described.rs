@@ -15,7 +15,7 @@ use crate::backend::shader::tests::{every_program, product_by_weights, product_o
 use crate::backend::shader::vendor::Vendor;
 use crate::backend::shader::{LaunchLimit, Program};
 use crate::backend::vulkan::description::Description;
-use crate::backend::vulkan::has_another_gpu;
+use crate::backend::vulkan::{has_another_gpu, is_needed_on};
 use crate::format::{DType, Float};
 use crate::problem::{Precision, Problem};
 
@@ -96,7 +96,7 @@ fn large_products_take_the_matrix_units_that_a_device_has_for_their_type() {
     let large = |input| Problem::plain(input, [4096; 3]);
     assert_eq!(families(&large(Float::F16)), ["matrix", "matrix", "matrix", "tile", "matrix"]);
     assert_eq!(families(&large(Float::Bf16)), ["matrix", "matrix", "tile", "tile", "tile"]);
-    assert_eq!(families(&product_of_codes([4096; 3])), ["int8", "int8", "none", "none", "none"]);
+    assert_eq!(families(&product_of_codes([4096; 3])), ["int8", "int8", "int8", "none", "none"]);
     let weights = product_by_weights(WeightFormat::Q4_K, [16, 4096, 4096]);
     assert_eq!(families(&weights)[..3], ["matrix"; 3]);
     let info = arc().info(0, &arc().hardware());
@@ -174,6 +174,15 @@ fn auto_loads_vulkan_only_for_a_gpu_that_cuda_does_not_drive() {
     );
 }
 
+#[test]
+fn auto_takes_no_gpu_that_the_user_may_have_hidden() {
+    let with = |variable| is_needed_on("windows", false, |name| name == variable);
+    assert_eq!(
+        ["PATH", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"].map(with),
+        [true, false, false]
+    );
+}
+
 fn validate(device: &Description, program: &Program) {
     let words = gemmux_spirv::translate(&device.source(program), &device.options(program));
     let words = words.unwrap_or_else(|cause| panic!("{program:?}: {cause}"));
@@ -194,9 +203,14 @@ fn every_kernel_is_valid_spirv() {
     }
     for (index, device) in all().iter().enumerate() {
         let mut programs = every_program(&device.hardware(), Float::ALL);
-        // The plain kernels differ between devices only in their conversions of f16.
-        programs
-            .retain(|it| index == 0 || (it.method.uses_matrix_units() && it.decoding.is_none()));
+        // The first device has every kernel. The others differ from it in their matrices and their
+        // conversions, so they take the dense matrix kernels, and a share of the rest.
+        programs.sort_by_cached_key(|it| format!("{it:?}"));
+        let mut turns = index..;
+        programs.retain(|it| {
+            let is_dense_matrix = it.method.uses_matrix_units() && it.decoding.is_none();
+            index == 0 || is_dense_matrix || turns.next().is_some_and(|turn| turn % 4 == 0)
+        });
         programs.par_iter().for_each(|program| validate(device, program));
     }
 }

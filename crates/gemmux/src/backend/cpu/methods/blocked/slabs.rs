@@ -171,7 +171,9 @@ impl<'a> Slabs<'a> {
         let mut end = 0;
         let group_of = |(&[of_a, of_b], group): (&[usize; 2], &Group)| {
             let start = end;
-            end += if group.tasks.is_empty() { 0 } else { (of_a + of_b) * k_blocks };
+            // A single block is for all groups, even if the first has no threads.
+            let is_empty = counts.len() > 1 && group.tasks.is_empty();
+            end += if is_empty { 0 } else { (of_a + of_b) * k_blocks };
             Group { threads: group.threads, tasks: start..end }
         };
         let groups = Vec::from_iter(counts.iter().zip(&partition.groups).map(group_of));

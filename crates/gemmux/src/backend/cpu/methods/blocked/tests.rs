@@ -10,18 +10,19 @@ use crate::backend::cpu::machine::Machine;
 use crate::backend::cpu::topology::Topology;
 use crate::backend::{Address, Operands};
 use crate::format::Float;
-use crate::problem::{Batch, BatchAxis, Problem};
+use crate::problem::{Batch, BatchAxis, Problem, Rest, Triangle, Triangular};
 
 /// Returns C, and whether slabs were shared. A is stored by columns if it is to be packed.
 fn multiply(
     topology: fn() -> &'static Topology,
     threads: usize,
     ([batch, m, n, k], packs_a, beta): ([usize; 4], bool, f64),
+    triangle: Option<Triangular>,
 ) -> (Vec<f32>, bool) {
     let mut random = fastrand::Rng::with_seed(21);
     let [a, b, mut c] = [m * k, k * n, m * n]
         .map(|len| Vec::from_iter((0..batch * len).map(|_| random.f32() - 0.5)));
-    let mut problem = Problem::plain(Float::F32, [m, n, k]);
+    let mut problem = Problem { triangle, ..Problem::plain(Float::F32, [m, n, k]) };
     if packs_a {
         problem.a = Problem::plain(Float::F32, [k, n, m]).a.transposed();
     }
@@ -61,9 +62,9 @@ fn every_topology_gives_the_bits_of_one_thread() {
         ([1, 9001, 1100, 90], true, 0.5),
         ([3, 517, 1200, 300], true, 0.0),
     ] {
-        let (alone, _) = multiply(machines[0].0, 1, case);
+        let (alone, _) = multiply(machines[0].0, 1, case, None);
         for (topology, threads) in machines {
-            let (found, shares) = multiply(topology, threads, case);
+            let (found, shares) = multiply(topology, threads, case, None);
             assert!(found == alone, "{case:?} on {threads} threads");
             assert!(
                 shares || !case.1 || threads == 192,
@@ -71,4 +72,16 @@ fn every_topology_gives_the_bits_of_one_thread() {
             );
         }
     }
+}
+
+#[test]
+fn a_triangle_is_right_where_the_first_domain_gets_no_thread() {
+    static CONTAINER: LazyLock<Topology> = LazyLock::new(|| Topology::described(&[1, 8, 8], 16));
+    let triangle = Triangular::new(Triangle::Lower, Rest::Kept, false);
+    let on = |threads| {
+        multiply(|| &CONTAINER, threads, ([1, 2100, 2100, 600], true, 0.0), Some(triangle))
+    };
+    // The threads go first, because one thread would leave the right slab in the workspace.
+    let ((found, shares), (alone, _)) = (on(16), on(1));
+    assert!(shares && found == alone);
 }
