@@ -224,10 +224,10 @@ impl Graph<'_> {
 
     /// Queues the graph several times, and waits only after the last.
     pub fn run_times(&self, count: usize) -> Result<()> {
-        // SAFETY: as above.
-        (1..count).for_each(|_| {
-            _ = unsafe { (self.ggml.backend_graph_compute_async)(self.backend, self.graph) }
-        });
+        for _ in 1..count {
+            // SAFETY: the graph and its tensors belong to this back end, and outlive the wait below.
+            unsafe { (self.ggml.backend_graph_compute_async)(self.backend, self.graph) };
+        }
         self.run()
     }
 

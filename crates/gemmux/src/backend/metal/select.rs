@@ -77,7 +77,7 @@ impl fmt::Display for Name {
 
 #[derive(Debug)]
 pub(super) enum Config {
-    Shader(Plan),
+    Shader(Box<Plan>),
     Library(Box<LibraryCall>),
 }
 
@@ -125,9 +125,12 @@ impl Catalogue for Description {
     fn configs(&self, kernel: Name, problem: &Problem) -> impl IntoIterator<Item = Config> {
         match kernel {
             _ if !self.can_count(problem.k()) => Vec::new(),
-            Name::Shader(name) => {
-                self.hardware().configs(name, problem).into_iter().map(Config::Shader).collect()
-            }
+            Name::Shader(name) => self
+                .hardware()
+                .configs(name, problem)
+                .into_iter()
+                .map(|plan| Config::Shader(Box::new(plan)))
+                .collect(),
             Name::Library(library) => {
                 let call = LibraryCall::new(library, problem, self);
                 Vec::from_iter(call.map(|call| Config::Library(Box::new(call))))

@@ -6,7 +6,6 @@ use super::Constants;
 use crate::backend::cuda::emulation;
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::{self, Unit};
-use crate::backend::cuda::kernels::wgmma::{self, Method, Store};
 use crate::backend::cuda::kernels::{Access, EpilogueSpec, Major, Slot, Spec, direct};
 use crate::backend::cuda::plan::{Array, Launch};
 use crate::backend::gpu::waves;
@@ -15,10 +14,10 @@ use crate::problem::GroupedAxis;
 
 /// The cost of storing one element of C.
 #[derive(Clone, Copy, Default)]
-struct Storing {
-    cycles: f64,
+pub(super) struct Storing {
+    pub cycles: f64,
     /// The share of sectors that are written in parts.
-    partial: f64,
+    pub partial: f64,
 }
 
 pub(super) fn norm<const N: usize>(exponent: f64, values: [f64; N]) -> f64 {
@@ -26,7 +25,7 @@ pub(super) fn norm<const N: usize>(exponent: f64, values: [f64; N]) -> f64 {
 }
 
 /// The share of the sums that reach C. Two products of complex parts make one.
-fn stored_share(epilogue: &EpilogueSpec) -> f64 {
+pub(super) fn stored_share(epilogue: &EpilogueSpec) -> f64 {
     if epilogue.outer.is_some() { 0.5 } else { 1.0 }
 }
 
@@ -84,7 +83,12 @@ impl Estimate<'_> {
     }
 
     /// The time that memory takes for the launch's operands and for C.
-    fn memory(&self, operand_copies: [f64; 2], epilogue: &EpilogueSpec, storing: Storing) -> f64 {
+    pub(super) fn memory(
+        &self,
+        operand_copies: [f64; 2],
+        epilogue: &EpilogueSpec,
+        storing: Storing,
+    ) -> f64 {
         let written = self.launch.parts.count as f64
             * (1.0 + storing.partial * self.constants.partial_sector_traffic);
         let c_copies = stored_share(epilogue) * (written + f64::from(epilogue.reads_c));
@@ -94,7 +98,7 @@ impl Estimate<'_> {
     }
 
     /// The share of the tiles' rows (side 0) or columns (side 1) that are inside the matrix.
-    fn fill(&self, side: usize, tile_len: u32) -> f64 {
+    pub(super) fn fill(&self, side: usize, tile_len: u32) -> f64 {
         let len = self.launch.sizes[side];
         len as f64 / len.next_multiple_of(tile_len as usize) as f64
     }
@@ -111,7 +115,7 @@ impl Estimate<'_> {
 
     /// The cost of storing straight from registers. A thread holds `run` consecutive elements of a
     /// row, and `lanes` gives the threads of a warp along a column and along a row.
-    fn storing(&self, epilogue: &EpilogueSpec, run: u32, lanes: [u32; 2]) -> Storing {
+    pub(super) fn storing(&self, epilogue: &EpilogueSpec, run: u32, lanes: [u32; 2]) -> Storing {
         const SECTOR_BYTES: f64 = 32.0;
         let (size, c) = (epilogue.dtype.size() as f64, self.constants);
         let (width, spacing, lanes) =
@@ -131,167 +135,17 @@ impl Estimate<'_> {
     }
 
     /// The share of C's rows that start within a sector.
-    fn misaligned_rows(&self) -> f64 {
+    pub(super) fn misaligned_rows(&self) -> f64 {
         let row_bytes = |c: &Array| c.along(c.major()).row_stride.unsigned_abs() * c.dtype.size();
         let alignment =
             1 << (self.launch.array(Slot::C).map_or(0, row_bytes) | 32).trailing_zeros();
         1.0 - f64::from(alignment) / 32.0
     }
 
-    fn activating(&self, epilogue: &EpilogueSpec) -> f64 {
+    pub(super) fn activating(&self, epilogue: &EpilogueSpec) -> f64 {
         let steps =
             f64::from(epilogue.activation.is_some()) + f64::from(epilogue.grouping.is_gated) / 2.0;
         steps * self.constants.activation
-    }
-
-    fn wgmma(&self, spec: &wgmma::Spec) -> f64 {
-        let (shape, launch, c) = (&spec.shape, self.launch, self.constants);
-        let [rows, cols] = shape.tile().map(f64::from);
-        let planes = [0, 1].map(|side| f64::from(spec.method.planes(side)));
-        let products = 2.0 * planes[1] - 1.0;
-        let multiprocessors = self.gpu.multiprocessors as f64;
-        let busy = f64::from(launch.blocks).min(multiprocessors);
-
-        let loaded = if spec.loads_rows() { self.fill(0, shape.tile()[0]) } else { 1.0 };
-        let staged = planes[0] * loaded * f64::from(spec.plane_bytes(0))
-            + planes[1] * f64::from(spec.plane_bytes(1));
-        let [a, b] = [0, 1].map(|side| planes[side] * self.wgmma_traffic(spec, side));
-        let copying = |side: usize| {
-            planes[side]
-                * f64::from(spec.panels(side).0)
-                * (c.wgmma_copy + if shape.cluster[1 - side] > 1 { c.wgmma_multicast } else { 0.0 })
-        };
-        // The TMA is slower on rows that straddle cache lines, and on rows that it fills with zeros.
-        let awkward = |side: usize| {
-            let straddling = if self.straddles(spec, side) { c.wgmma_straddling_load } else { 0.0 };
-            let has_moved_back = (1..i32::MAX as u32).contains(&launch.last_corner[side]);
-            let is_cut = !has_moved_back && (side == 1 || !spec.loads_rows());
-            let zeros = if is_cut { 1.0 - self.fill(side, shape.tile()[side]) } else { 0.0 };
-            planes[side]
-                * f64::from(spec.plane_bytes(side) / shape.sharers(side))
-                * (straddling + c.wgmma_zero_fill * zeros)
-        };
-        let multiplied =
-            if shape.is_pingpong { self.multiplied_rows(rows, cols, 64.0) } else { rows };
-        let multiplying = products * multiplied * cols / c.wgmma_elements_per_cycle;
-        let multiplying = match spec.method {
-            Method::Plain(_) | Method::Emulated => multiplying,
-            Method::Fused => {
-                self.overlapped([multiplying * c.fused_multiplying, c.fused_splitting])
-            }
-            Method::F64Mma(input) => {
-                let rate = self.gpu.mma_rate(Float::F64).unwrap_or(1.0) * c.tma_f64_efficiency;
-                let loads = (rows + 8.0 * cols)
-                    * if input == Float::F64 { c.tma_f64_load } else { c.tma_f64_widening };
-                (rows * cols / rate + loads) * f64::from(spec.method.tile_k())
-            }
-        };
-        let k_tile = self.overlapped([
-            multiplying,
-            (products * multiplied / 64.0 * (64.0 + cols) * 128.0 + staged)
-                / c.wgmma_shared_bytes_per_cycle
-                / 2.0,
-            (staged + awkward(0) + awkward(1)) / c.wgmma_loaded_bytes_per_cycle / 2.0
-                + copying(0)
-                + copying(1),
-            (a + b) * busy / multiprocessors / c.wgmma_l2_bytes_per_cycle,
-        ]);
-        let k_tiles = (launch.parts.len / spec.method.tile_k() as usize) as f64;
-        let (slowdown, unscaling) = emulation::wgmma_overheads(spec, c);
-        let (mainloop, storing) = (k_tile * slowdown * k_tiles, self.wgmma_storing(spec));
-        let store = c.wgmma_tile
-            + rows * cols * (storing.cycles + unscaling + self.activating(&spec.epilogue));
-        let latency = c.wgmma_min_k_tile + c.wgmma_latency / f64::from(spec.stages() - 1);
-        let lone_mainloop = self.overlapped([mainloop, latency * k_tiles]);
-
-        let blocks = launch.raster.items as usize * shape.cluster_size() as usize;
-        let tiles = waves(blocks, self.gpu.multiprocessors) as f64;
-        let rounds = waves(blocks, launch.blocks as usize) as f64;
-        let work = match shape.is_pingpong {
-            true => {
-                let store = store * c.wgmma_pingpong_store;
-                (tiles - 1.0) * lone_mainloop.max((mainloop + store) / 2.0) + lone_mainloop + store
-            }
-            false if shape.blocks_per_sm > 1 && tiles > 1.0 => {
-                c.wgmma_contention
-                    * self.overlapped([
-                        rounds * (lone_mainloop + store),
-                        tiles * mainloop,
-                        tiles * store,
-                    ])
-            }
-            // Small blocks start beside those of the kernel before, so some come to share a multiprocessor.
-            false if shape.blocks_per_sm > 1 => {
-                (1.0 + c.wgmma_crowding * busy / multiprocessors) * (lone_mainloop + store)
-            }
-            false => tiles * (lone_mainloop + store),
-        };
-        // With grouped rows, the widest ping-pong tile was measured to lead the others by this much more.
-        let is_widest = shape.is_pingpong && shape.cols > 128;
-        let work =
-            work * if spec.epilogue.grouping.has_grouped_rows() && !is_widest { 1.04 } else { 1.0 };
-        let late = if shape.blocks_per_sm == 1 { c.wgmma_late_start } else { 0.0 };
-        let cluster = if shape.cluster_size() > 1 { c.wgmma_cluster_start } else { 0.0 };
-        let cut = match spec.loads_rows() {
-            // Every tile streams as much of B, so the blocks end within a part of one tile.
-            true => 0.5 / rounds,
-            false => 1.0 - self.fill(0, shape.tile()[0]) * self.fill(1, shape.tile()[1]),
-        };
-        let imbalance = 1.0 + c.wgmma_imbalance * cut.min(0.25);
-        c.wgmma_start
-            + late
-            + cluster
-            + self.overlapped([work, imbalance * self.memory(planes, &spec.epilogue, storing)])
-    }
-
-    /// Whether the rows of an operand's boxes start within cache lines, as its own rows or its tiles do.
-    fn straddles(&self, spec: &wgmma::Spec, side: usize) -> bool {
-        let (map, tile) =
-            (&self.launch.maps[side * spec.method.planes(0) as usize], spec.shape.tile()[side]);
-        let is_cut = self.launch.sizes[side] > tile as usize
-            && !tile.is_multiple_of(spec.method.row_len(side));
-        map.array.straddles_cache_lines(map.major) || (map.major == Major::Mn && is_cut)
-    }
-
-    /// The bytes of one plane of an operand that a block takes from L2 for each k tile, weighted by
-    /// how slow they are to get.
-    fn wgmma_traffic(&self, spec: &wgmma::Spec, side: usize) -> f64 {
-        let (tile, sharers, c) = (spec.shape.tile(), spec.shape.sharers(side), self.constants);
-        let straddling = if self.straddles(spec, side) { c.wgmma_straddling } else { 0.0 };
-        let readers =
-            self.launch.sizes[1 - side].div_ceil((tile[1 - side] * sharers) as usize) as f64;
-        let missing = c.wgmma_l2_miss * (readers - 1.0) / (readers * readers) * 4.0;
-        f64::from(spec.plane_bytes(side) / sharers)
-            * self.fill(side, tile[side])
-            * (1.0 + straddling + missing)
-    }
-
-    fn wgmma_storing(&self, spec: &wgmma::Spec) -> Storing {
-        let ([rows, cols], epilogue, c) = (spec.shape.tile(), &spec.epilogue, self.constants);
-        let (size, fill) = (epilogue.dtype.size() as f64, self.fill(0, rows) * self.fill(1, cols));
-        let narrowness = (128.0 / (f64::from(spec.chunk_cols()) * size)).sqrt();
-        let (staging, from_registers) = match spec.store {
-            Store::Tma(Major::ROW) => {
-                (c.wgmma_tma_store_per_byte * size * narrowness, Storing::default())
-            }
-            Store::Tma(Major::COLUMN) => {
-                (c.wgmma_transposed_store_per_byte * size, Storing::default())
-            }
-            Store::Staged => {
-                // Only the first and the last sector of a tile's row can be partial.
-                let cut = 2.0 * self.misaligned_rows() / f64::from(cols);
-                let edges = Storing {
-                    cycles: cut * (c.sector + c.partial_sector),
-                    partial: c.wgmma_shared_sector * cut * 32.0 / size,
-                };
-                (c.wgmma_staged_store_per_byte * size * narrowness, edges)
-            }
-            Store::Direct => {
-                let all = self.storing(epilogue, 2, [8, 4]);
-                (0.0, Storing { cycles: stored_share(epilogue) * all.cycles, ..all })
-            }
-        };
-        Storing { cycles: staging + from_registers.cycles * fill, ..from_registers }
     }
 
     fn pipelined(&self, spec: &pipelined::Spec) -> f64 {

@@ -7,6 +7,7 @@ mod invariance;
 mod quantised;
 #[cfg(test)]
 mod tests;
+mod warp_specialised;
 
 pub(super) use constants::Constants;
 pub(super) use cost::Estimate;
