@@ -9,6 +9,7 @@ const VECTOR_BYTES: usize = 16;
 
 /// What the matrix units multiply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(not(feature = "vulkan"), allow(dead_code, reason = "only Vulkan has such matrices"))]
 pub(crate) enum Elements {
     F16,
     Bf16,

@@ -149,11 +149,11 @@ fn every_removed_barrier_is_noticed() {
     const SIMD: &str = "simdgroup_barrier(mem_flags::mem_threadgroup);\n";
     let without = |barrier: &str, next: &'static str| (&*[barrier, next].concat().leak(), next);
     for (kernel, (text, replacement)) in [
-        ("matrix_32x32x16_s4", without("BARRIER();\n", "        k_left")),
+        ("matrix_32x32x16_s4", ("if (!is_whole) BARRIER();", "")),
         ("matrix_32x32x16_s4", without("BARRIER();\n", "#endif")),
         ("matrix_32x32x16_s4", without(SIMD, "#pragma")),
         ("matrix_32x32x16_s4", without(SIMD, "    }")),
-        ("tile_32x32", without("BARRIER();\n", "        k_left")),
+        ("tile_32x32", ("if (!is_whole) BARRIER();", "")),
         ("gemv_4x4", without("BARRIER();\n", "\n    const Output")),
     ] {
         let verdict = verdict_on(kernel, text, replacement);
