@@ -152,8 +152,10 @@ impl Workspaces {
         let address = match (pool, &slot.memory) {
             (Some(pool), _) => pool.allocate(bytes, stream)?,
             (None, Some(memory)) if memory.bytes >= bytes => memory.address,
-            (None, _) => {
-                slot.release();
+            (None, outgrown) => {
+                if outgrown.is_some() {
+                    slot.release();
+                }
                 slot.memory.insert(self.allocate(stream, bytes, bytes.next_power_of_two())?).address
             }
         };
