@@ -106,7 +106,13 @@ fn run(command: Command) -> Result<bool> {
         Command::Host(comparison) => return compare(Platform::Host, comparison),
         Command::Quantised(options) => return quantised::against_ggml::run(&options),
         Command::Lossless(shapes) => return quantised::lossless::run(&shapes),
-        Command::Grouped(options) => return grouped::run(&options),
+        Command::Grouped(options) => {
+            for (name, value) in peers::blas::SHORT_SPINS {
+                // SAFETY: no other thread has started yet.
+                unsafe { std::env::set_var(name, value) };
+            }
+            return grouped::run(&options);
+        }
         Command::Fit(step) => return fit::run(step),
         Command::Table { files } => print!("{}", report::markdown(&Report::load_all(&files)?)),
         Command::Chart { files } => println!("{}", report::chart(&Report::load_all(&files)?)),

@@ -11,6 +11,11 @@ use crate::input::settings::Settings;
 use crate::measure::compare::Candidate;
 use crate::measure::message::Message;
 
+/// With these variables, idle threads spin for about 2 ms: from call to call, but not into another
+/// library's round.
+pub const SHORT_SPINS: [(&str, &str); 2] =
+    [("OPENBLAS_THREAD_TIMEOUT", "22"), ("KMP_BLOCKTIME", "2")];
+
 const ROW_MAJOR: c_int = 101;
 const LOWER: c_int = 122;
 

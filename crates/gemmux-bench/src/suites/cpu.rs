@@ -11,7 +11,7 @@ use crate::input::data::{Values, parts_of};
 use crate::input::settings::{Case, Settings};
 use crate::measure::compare::{Candidate, compare};
 use crate::measure::message::{Message, send_row};
-use crate::peers::blas::Blas;
+use crate::peers::blas::{Blas, SHORT_SPINS};
 use crate::report::Row;
 
 /// Makes every library in the worker use `threads` threads and the same instruction set.
@@ -20,8 +20,7 @@ pub fn set_environment(worker: &mut Command, threads: usize, avx2: bool) {
         worker.env(format!("{prefix}_NUM_THREADS"), threads.to_string());
     }
     worker.env("GEMMUX_THREADS", threads.to_string());
-    // Idle threads spin for about 2 ms: from call to call, but not into another library's round.
-    worker.env("OPENBLAS_THREAD_TIMEOUT", "22").env("KMP_BLOCKTIME", "2");
+    worker.envs(SHORT_SPINS);
     worker.env_remove("OPENBLAS_CORETYPE").env_remove("OPENBLAS_L2_SIZE");
     if avx2 {
         worker.env("GEMMUX_CPU_ISA", "avx2").env("OPENBLAS_CORETYPE", "Haswell");
