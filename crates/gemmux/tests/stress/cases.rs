@@ -4,7 +4,7 @@ use fastrand::Rng;
 use gemmux::{Activation, AnyGemm, AnyTensor, AnyView, DType, Device, Precision, Result};
 
 /// The distance from 1 to the next value of a result's type.
-fn epsilon(dtype: DType) -> f64 {
+pub fn epsilon(dtype: DType) -> f64 {
     let steps = (1..).map(|bits| 0.5_f64.powi(bits));
     steps.take_while(|step| rounded(dtype, 1.0 + step) - 1.0 == *step).last().unwrap()
 }
@@ -73,7 +73,7 @@ impl Array {
     }
 
     /// The `count` values along an axis that is counted from the end.
-    fn along(
+    pub fn along(
         &self,
         index: &[usize],
         from_end: usize,
@@ -83,7 +83,7 @@ impl Array {
         (0..count as isize).map(move |step| self.data[start.wrapping_add_signed(step * stride)])
     }
 
-    fn tensor(&self, home: Option<&Device>) -> Result<AnyTensor> {
+    pub fn tensor(&self, home: Option<&Device>) -> Result<AnyTensor> {
         let tensor = AnyTensor::from_values(self.dtype, [self.data.len()], self.data.clone())?;
         match home {
             Some(device) => device.upload_any(tensor.view()),
@@ -221,6 +221,11 @@ fn random_products_keep_the_bound() {
 
 /// Runs each seed's product on a random device, on `auto` or on a list of them all.
 pub fn for_each_seed(run: fn(&mut Rng, &Device) -> Result<Option<String>>) {
+    for_each_seed_with_turn(|random, device, _| run(random, device));
+}
+
+/// The same, with a number that grows by one after every 2,000 seeds.
+pub fn for_each_seed_with_turn(run: impl Fn(&mut Rng, &Device, usize) -> Result<Option<String>>) {
     let seeds = std::env::var("GEMMUX_STRESS_CASES").unwrap_or_else(|_| "0..2000".into());
     let (first, end) = seeds.split_once("..").expect("GEMMUX_STRESS_CASES is FIRST..END");
     let mut devices = crate::devices();
@@ -229,7 +234,7 @@ pub fn for_each_seed(run: fn(&mut Rng, &Device) -> Result<Option<String>>) {
     for seed in first.parse().unwrap()..end.parse().unwrap() {
         let random = &mut Rng::with_seed(seed);
         let device = &devices[random.usize(..devices.len())];
-        let outcome = run(random, device);
+        let outcome = run(random, device, seed as usize / 2000);
         assert!(matches!(outcome, Ok(None)), "seed {seed} on {device}: {outcome:?}");
     }
 }

@@ -6,6 +6,7 @@ mod cases;
 mod grouped;
 mod load;
 mod structured;
+mod weights;
 
 use gemmux::Device;
 
