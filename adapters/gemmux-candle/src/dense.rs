@@ -32,6 +32,19 @@ impl CustomOp2 for Matmul {
         compute(&AnyGemm::new(view(a, a_layout)?, view(b, b_layout)?))
     }
 
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(
+        &self,
+        a: &candle_core::CudaStorage,
+        a_layout: &Layout,
+        b: &candle_core::CudaStorage,
+        b_layout: &Layout,
+    ) -> Result<(candle_core::CudaStorage, Shape)> {
+        let queue = crate::cuda::Queue::new(&a.device)?;
+        let (a, b) = (queue.borrow(a, a_layout)?, queue.borrow(b, b_layout)?);
+        queue.compute(&AnyGemm::new(a.view, b.view))
+    }
+
     fn bwd(
         &self,
         a: &Tensor,

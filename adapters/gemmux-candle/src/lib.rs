@@ -1,5 +1,6 @@
-//! gemmux's products for candle's tensors on the CPU. Beyond candle's own, they take `bf16`, vectors,
-//! any strides and batches that broadcast, and quantised weights pass gradients on.
+//! gemmux's products for candle's tensors, on the CPU and with the feature `cuda` on NVIDIA's GPUs.
+//! Beyond candle's own, they take `bf16`, vectors, any strides and batches that broadcast, and quantised
+//! weights pass gradients on.
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};
@@ -10,6 +11,8 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod dense;
 mod quantised;
 mod storage;

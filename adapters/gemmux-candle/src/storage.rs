@@ -1,12 +1,18 @@
-//! candle's buffers as gemmux's operands and results.
+//! candle's CPU buffers as gemmux's operands and results.
 
 use candle_core::{CpuStorage, Error, Layout, Result, Shape, WithDType, bail};
 use gemmux::{AnyGemm, AnyView, DType, Element, View, ViewMut};
 
+pub const UNSUPPORTED_TYPE: &str =
+    "gemmux multiplies candle's bf16, f16, f32 and f64: convert it with to_dtype";
+
+pub fn strides(layout: &Layout) -> Vec<isize> {
+    layout.stride().iter().map(|&stride| stride as isize).collect()
+}
+
 pub fn view<'a>(storage: &'a CpuStorage, layout: &Layout) -> Result<AnyView<'a>> {
     fn of<'a, T: Element>(values: &'a [T], layout: &Layout) -> Result<AnyView<'a>> {
-        let strides = Vec::from_iter(layout.stride().iter().map(|&stride| stride as isize));
-        let view = View::strided(values, layout.dims(), strides, layout.start_offset());
+        let view = View::strided(values, layout.dims(), strides(layout), layout.start_offset());
         view.map(AnyView::from).map_err(Error::wrap)
     }
     match storage {
@@ -14,7 +20,7 @@ pub fn view<'a>(storage: &'a CpuStorage, layout: &Layout) -> Result<AnyView<'a>>
         CpuStorage::F16(values) => of(values, layout),
         CpuStorage::F32(values) => of(values, layout),
         CpuStorage::F64(values) => of(values, layout),
-        _ => bail!("gemmux multiplies candle's bf16, f16, f32 and f64: convert it with to_dtype"),
+        _ => bail!("{UNSUPPORTED_TYPE}"),
     }
 }
 

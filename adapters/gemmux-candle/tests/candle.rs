@@ -1,13 +1,18 @@
 //! The operators against candle's own arithmetic, and candle's `matmul` on the stand-in for `gemm`.
 
+use std::sync::LazyLock;
+
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{D, DType, Device, Module, Result, Tensor, Var};
 use gemmux_candle::{QuantisedLinear, matmul};
 
+/// The GPU with the feature `cuda`, and else the CPU.
+static DEVICE: LazyLock<Device> = LazyLock::new(|| Device::cuda_if_available(0).unwrap());
+
 /// Small integers keep every sum exact.
 fn integers(shape: &[usize]) -> Result<Tensor> {
     let values = (0..shape.iter().product()).map(|it: usize| (it * 7 % 5) as f32 - 2.0);
-    Tensor::from_iter(values, &Device::Cpu)?.reshape(shape)
+    Tensor::from_iter(values, &DEVICE)?.reshape(shape)
 }
 
 fn values(tensor: &Tensor) -> Vec<f32> {
@@ -66,7 +71,7 @@ fn quantised_weights_match_their_decoded_values() -> Result<()> {
     let x = Var::from_tensor(&integers(&[2, 3, 256])?)?;
     for format in [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K] {
         let weights = QTensor::quantize(&integers(&[20, 256])?.sin()?, format)?;
-        let decoded = weights.dequantize(&Device::Cpu)?.t()?;
+        let decoded = weights.dequantize(&DEVICE)?.t()?;
         let results =
             [QuantisedLinear::from_qtensor(&weights)?.forward(&x)?, by_definition(&x, &decoded)?];
         let [ours, theirs] = results.map(|y| {
