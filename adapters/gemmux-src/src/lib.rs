@@ -9,28 +9,51 @@
 //! ```
 
 use std::ffi::c_int;
-use std::sync::LazyLock;
+use std::iter::Sum;
+use std::ops::{AddAssign, Mul};
+use std::slice;
 
-use gemmux::{Device, Element, Gemm, Result, View, ViewMut};
 use gemmux_blas as _;
 
+/// This many independent sums fill the vector units.
+const LANES: usize = 16;
+
+/// Programs take many dot products of a few dozen elements, each far shorter than the set-up of a matrix
+/// product. So this is a plain loop.
+///
 /// # Safety
 /// Each vector must have `len` valid elements, this far apart, from its lowest address on.
-unsafe fn dot<T: Element>(len: c_int, vectors: [(*const T, c_int); 2]) -> T {
-    static CPU: LazyLock<Result<Device>> = LazyLock::new(|| Device::open("cpu"));
-    let (len, mut sum) = (len.max(0) as usize, [T::default()]);
-    let [x, y] = vectors.map(|(lowest, step)| {
-        // With a negative step, BLAS starts from the other end.
-        let first = lowest.wrapping_offset((1 - len as isize) * step.min(0) as isize);
+unsafe fn dot<T>(len: c_int, vectors: [(*const T, c_int); 2]) -> T
+where
+    T: Copy + Default + AddAssign + Mul<Output = T> + Sum,
+{
+    let len = len.max(0) as isize;
+    if len > 0 && vectors.iter().all(|&(_, step)| step == 1) {
         // SAFETY: the caller's contract.
-        unsafe { View::from_raw_parts(first, [len], [step as isize]) }
-    });
-    let multiply = || {
-        let cpu = CPU.as_ref().map_err(Clone::clone)?;
-        Gemm::new(x?, y?).on(cpu).write_to(ViewMut::new(&mut sum, [])?)
+        let [x, y] =
+            vectors.map(|(first, _)| unsafe { slice::from_raw_parts(first, len as usize) });
+        let ((x, x_rest), (y, y_rest)) = (x.as_chunks::<LANES>(), y.as_chunks::<LANES>());
+        let mut sums = [T::default(); LANES];
+        for (x, y) in x.iter().zip(y) {
+            (0..LANES).for_each(|lane| sums[lane] += x[lane] * y[lane]);
+        }
+        for width in [8, 4, 2, 1] {
+            let (low, high) = sums.split_at_mut(width);
+            low.iter_mut().zip(high).for_each(|(low, high)| *low += *high);
+        }
+        x_rest.iter().zip(y_rest).for_each(|(&x, &y)| sums[0] += x * y);
+        return sums[0];
+    }
+    let term = |index: isize| {
+        let [x, y] = vectors.map(|(lowest, step)| {
+            // With a negative step, BLAS starts from the other end.
+            let index = if step < 0 { index + 1 - len } else { index };
+            // SAFETY: the caller's contract.
+            unsafe { *lowest.offset(index * step as isize) }
+        });
+        x * y
     };
-    multiply().unwrap_or_else(|cause| panic!("gemmux: {cause}"));
-    sum[0]
+    (0..len).map(term).sum()
 }
 
 macro_rules! dots {

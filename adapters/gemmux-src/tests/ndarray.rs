@@ -12,6 +12,7 @@ fn agrees<T: LinalgScalar + PartialEq + std::fmt::Debug>(convert: fn(i32) -> T) 
     let product = exact.slice(left).t().dot(&exact.slice(right));
     assert_eq!(a.slice(left).t().dot(&a.slice(right)), product.mapv(convert));
     assert_eq!(a.dot(&a.row(3)), exact.dot(&exact.row(3)).mapv(convert));
+    assert_eq!(a.row(2).dot(&a.row(9)), convert(exact.row(2).dot(&exact.row(9))));
     let backwards = s![..;-1, 5];
     let sum = exact.column(2).dot(&exact.slice(backwards));
     assert_eq!(a.column(2).dot(&a.slice(backwards)), convert(sum));
