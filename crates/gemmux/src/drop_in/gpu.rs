@@ -61,7 +61,11 @@ pub fn on_hopper(workload: &Workload, is_aligned: bool) -> Result<(), Reason> {
             require(shortest >= 32 || (is_aligned && shortest >= 4), Reason::NoFaster)
         }
         (Float::F32, Precision::Fast) => require(is_ragged(1 << 31, 128), Reason::AllowsTf32),
-        (Float::F16 | Float::Bf16, _) => require(is_ragged(1 << 31, 32), Reason::NoFaster),
+        (Float::F16 | Float::Bf16, _) => {
+            // With a ragged k the large operand is copied, which few rows or columns don't repay.
+            let is_repaid = k.is_multiple_of(8) || m.min(n) >= 96;
+            require(is_ragged(1 << 31, 32) && is_repaid, Reason::NoFaster)
+        }
     }
 }
 
@@ -115,4 +119,18 @@ pub unsafe fn gpu_of_stream(stream: *mut std::ffi::c_void) -> Option<(usize, &'s
     let devices = crate::backend::registry::devices_of("cuda").ok()?;
     // SAFETY: the caller's contract.
     unsafe { crate::backend::cuda::gpu_of_stream(devices, stream) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ragged_attention_is_taken_only_where_its_copy_is_repaid() {
+        let verdict = |m, n, k| {
+            on_hopper(&Workload { batch: 160, ..Workload::new(DType::Bf16, m, n, k) }, false)
+        };
+        assert_eq!([verdict(1044, 64, 1044), verdict(64, 1044, 1044)], [Err(Reason::NoFaster); 2]);
+        assert_eq!([verdict(1044, 1044, 64), verdict(1044, 128, 1044)], [Ok(()); 2]);
+    }
 }
