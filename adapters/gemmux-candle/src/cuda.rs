@@ -88,13 +88,19 @@ impl Queue {
 
 /// Copies weights to the GPU, where they are ready for any stream.
 pub fn upload(weights: &Quantised, gpu: &CudaDevice) -> gemmux::Result<Quantised> {
-    let device = Device::open(&format!("cuda:{}", gpu.cuda_stream().context().ordinal()))?;
+    // A device of their own ends with the weights, so it keeps none of their memory from candle.
+    let ordinal = gpu.cuda_stream().context().ordinal();
+    // SAFETY: the default stream lasts as long as its context.
+    let device = unsafe { Device::from_cuda_stream(ordinal, std::ptr::null_mut()) }?;
     let copy = weights.to(&device)?;
     device.wait().map(|()| copy)
 }
 
 /// candle has a stream for each thread, and any of them may have work on shared weights.
 pub fn wait_for_all_streams(gpu: &CudaDevice) {
-    // A failure stays with the context, so candle's next wait reports it.
-    _ = gpu.cuda_stream().context().synchronize();
+    let stream = gpu.cuda_stream();
+    let context = stream.context();
+    // A pending error would skip the wait, so it is set aside, and candle's next call still reports it.
+    let pending = context.check_err();
+    context.record_err(pending.and(context.synchronize()));
 }

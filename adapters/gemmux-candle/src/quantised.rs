@@ -88,6 +88,9 @@ impl CustomOp1 for QuantisedLinear {
     }
 
     fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        if !self.weights.device.is_cpu() {
+            candle_core::bail!("the weights are on a GPU: use to_device");
+        }
         compute(&AnyGemm::new(view(x, layout)?, self.operand()).precision(self.precision))
     }
 

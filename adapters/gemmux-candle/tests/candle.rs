@@ -85,3 +85,15 @@ fn quantised_weights_match_their_decoded_values() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn weights_keep_their_values_between_devices() -> Result<()> {
+    let weights = QTensor::quantize(&integers(&[20, 64])?, GgmlDType::Q8_0)?;
+    let (layer, x) = (QuantisedLinear::from_qtensor(&weights)?, integers(&[64, 64])?);
+    let identity = Tensor::eye(64, DType::F32, &Device::Cpu)?;
+    let on_cpu = layer.to_device(&Device::Cpu)?;
+    assert_eq!(values(&on_cpu.forward(&identity)?), values(&weights.dequantize(&DEVICE)?.t()?));
+    assert_eq!(values(&on_cpu.to_device(&DEVICE)?.forward(&x)?), values(&layer.forward(&x)?));
+    assert_eq!(layer.forward(&x.narrow(0, 0, 0)?)?.dims(), [0, 20]);
+    Ok(())
+}
