@@ -74,7 +74,7 @@ fn tasks_cover_each_element_once() {
 /// Each domain reads from memory the rows of A and the columns of B that its tasks touch. No shape
 /// with a domain's share of C's area touches fewer than the one nearest to a square.
 #[test]
-fn the_traffic_from_memory_is_within_half_of_its_lower_bound() {
+fn the_traffic_from_memory_exceeds_its_lower_bound_by_a_tenth_at_most() {
     for (sizes @ [batch, m, n], (name, topology, speeds)) in
         LARGE.into_iter().flat_map(|it| machines().map(|of| (it, of)))
     {
@@ -98,7 +98,7 @@ fn the_traffic_from_memory_is_within_half_of_its_lower_bound() {
         let traffic: f64 =
             tasks_of(&partition(sizes, speeds.len(), &topology)).iter().map(lines).sum();
         let ratio = traffic / topology.domains.iter().map(fewest).sum::<f64>();
-        assert!(ratio <= 1.5, "{sizes:?} on {name} moves {ratio:.2} times the bound");
+        assert!(ratio <= 1.1, "{sizes:?} on {name} moves {ratio:.2} times the bound");
     }
 }
 

@@ -130,7 +130,8 @@ pub(crate) fn add_launches(builder: &mut Builder<'_>, product: &Product) -> Opti
         }
         Family::Direct(_) | Family::Quantised(_) => return None,
     };
-    // It covers any other width than a power of two in pieces, and narrow ones take more terms at once.
+    // The fallback's width is a power of two, so it covers other tiles in pieces. A narrow fallback takes
+    // more terms at once.
     let cols = 1 << cols.trailing_zeros();
     let (unit, k, stages) =
         if gpu.widens_f32() { (Unit::WideMma, 16, 3) } else { (Unit::Fma, 8, 4) };

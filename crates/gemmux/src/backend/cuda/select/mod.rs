@@ -42,7 +42,7 @@ const FMA_STEPS: [&str; 4] =
 const WGMMA_STEPS: [&str; 2] = ["wgmma, a run of steps of 64", "wgmma, a run of steps of 128"];
 
 /// The model is too kind to two plain products in the place of a gate, by about this factor.
-const MARGIN: f64 = 1.1;
+const GATE_MARGIN: f64 = 1.1;
 
 /// The catalogue of one GPU's kernels.
 #[derive(Clone, Copy)]
@@ -88,7 +88,7 @@ impl CudaCatalogue {
         let bytes = (problem.m() * problem.n()) as f64 * 3.0 * problem.accumulator_bytes() as f64;
         let pass = c.repack_start / self.gpu.cycles_per_second + bytes / self.gpu.bytes_per_second;
         let both = best(*self).zip(best(self.for_grouped(grouped)));
-        both.is_some_and(|(plain, own)| MARGIN * (2.0 * plain + pass) < own)
+        both.is_some_and(|(plain, own)| GATE_MARGIN * (2.0 * plain + pass) < own)
     }
 }
 

@@ -90,11 +90,11 @@ impl BlockSizes {
     pub fn for_l2(products: &Products<'_>, context: Context<'_>, b_access: BAccess) -> Self {
         let Product { m, n, k, a, b, b_is_packed, .. } = products.first;
         let Context { kernels, machine, .. } = context;
-        let (size, nr, is_avx2) =
+        let (size, nr, prefetches_lines) =
             (kernels.accumulator.size(), kernels.nr, kernels.prefetches_each_line);
         // Packing wide rows prefetches them itself, and many rows of A outweigh any other wait for
         // B.
-        let leaves_b_to_packing = is_avx2
+        let leaves_b_to_packing = prefetches_lines
             && b_access == BAccess::Packed
             && !b_is_packed
             && n >= MIN_PREFETCHING_COLS
@@ -103,7 +103,7 @@ impl BlockSizes {
         let stalls_on_b = misses_l2 && m <= MAX_ROWS_PREFETCHING_B;
         let b_len = machine.l2 / if stalls_on_b { 4 } else { 2 } / size;
         let quarter_l1_kc = machine.l1 / 4 / kernels.mr / size;
-        let min_kc = match is_avx2 {
+        let min_kc = match prefetches_lines {
             // A square block makes the fewest passes over A and C together.
             true if leaves_b_to_packing => b_len.isqrt().max(MIN_AVX2_KC),
             true => 2 * quarter_l1_kc,
@@ -111,7 +111,7 @@ impl BlockSizes {
         };
         // With a single panel of B, A is read once and needs no room in L1.
         let reads_a_once = n <= nr && a.has_contiguous_rows() && a.dtype == kernels.accumulator;
-        let max_kc = if is_avx2 && reads_a_once { usize::MAX } else { 2 * quarter_l1_kc };
+        let max_kc = if prefetches_lines && reads_a_once { usize::MAX } else { 2 * quarter_l1_kc };
         // A narrow B leaves room for a larger KC, whose longer rows of A come from memory faster.
         let steps = match misses_l2 && suits_small_kc(&products.first, context) {
             true => SMALL_KC,
@@ -122,7 +122,7 @@ impl BlockSizes {
             false => even_block(k, steps * kernels.terms_per_step, 16),
         };
         let max_nc = (b_len / kernels.steps(kc).max(1)).clamp(nr, MAX_NC) / nr * nr;
-        let prefetches_b = stalls_on_b || is_avx2 && misses_l2;
+        let prefetches_b = stalls_on_b || prefetches_lines && misses_l2;
         Self { kc, nc: even_block(n, max_nc, nr), b_access, prefetches_b }
     }
 

@@ -154,7 +154,7 @@ impl Blocked {
 
     /// Cuts `k` into KC terms at a time, and each cut lies within one block of the sums.
     #[inline]
-    fn steps_of(&self, k: usize) -> impl Iterator<Item = Range<usize>> {
+    fn kc_ranges(&self, k: usize) -> impl Iterator<Item = Range<usize>> {
         let kc = self.kc;
         blocks(k, self.block_len).flat_map(move |Range { start, end }| {
             blocks(end - start, kc).map(move |terms| start + terms.start..start + terms.end)
@@ -244,7 +244,7 @@ impl Loops for Blocked {
         }
         let (buffers, workspace_bytes) = self.buffers(kernels, null_mut());
         let mut list = Vec::new();
-        let of_product = |product: Product| self.steps_of(k).map(move |terms| (product, terms));
+        let of_product = |product: Product| self.kc_ranges(k).map(move |terms| (product, terms));
         for (product, terms) in products.iter().flat_map(of_product) {
             self.for_each_b_packing(&product, &terms, buffers.b, |source, size, target| {
                 list.push(Step::PackB(source, size, target));

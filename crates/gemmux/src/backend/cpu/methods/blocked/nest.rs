@@ -76,7 +76,7 @@ impl Blocked {
         );
         let prefetch =
             Prefetch { a: self.prefetch.a && !packs_a, c: self.prefetch.c && !buffers_chunk };
-        for (index, terms) in self.steps_of(part.k).skip(first).take(count).enumerate() {
+        for (index, terms) in self.kc_ranges(part.k).skip(first).take(count).enumerate() {
             let of_block = packed.map(|it| it.of_block(index));
             let (packed_a, packed_b) = (of_block.and_then(|it| it.a), of_block.and_then(|it| it.b));
             if packed_b.is_none() {
