@@ -22,6 +22,9 @@ use super::{Context, cost};
 /// With this `k`, a tile takes long enough to hide the bookkeeping of a prefetch.
 const MIN_PREFETCHING_K: usize = 64;
 
+/// With more columns than this, the arithmetic outweighs the first read of A.
+const MAX_COLS_STALLING_ON_A: usize = 128;
+
 /// Up to this `k`, a panel of B stays in L1 while all of A passes.
 const MAX_K_DOWNWARDS: usize = 64;
 
@@ -39,11 +42,19 @@ pub(super) struct Prefetch {
 impl Prefetch {
     pub const NONE: Self = Self { a: false, c: false };
 
-    /// Prefetches each operand that doesn't fit in L2 beside B.
-    pub fn new(products: &Products<'_>, context: Context<'_>) -> Self {
-        let Product { m, n, k, a, c, .. } = products.first;
-        let is_large = |bytes: f64| bytes * products.len() as f64 > context.machine.l2 as f64 / 2.0;
-        Self { a: is_large(cost::bytes(a, m, k)), c: is_large(cost::bytes(c, m, n)) }
+    /// Prefetches each operand that doesn't fit in L2 beside B, and an A that may come from memory.
+    pub fn new(products: &Products<'_>, Context { kernels, machine, .. }: Context<'_>) -> Self {
+        let Product { m, n, k, a, b, c, .. } = products.first;
+        let is_large = |bytes: f64| bytes * products.len() as f64 > machine.l2 as f64 / 2.0;
+        // Programs such as k-means pass a large matrix in chunks that would each fit L2. Against a
+        // small B, waiting for such a chunk doubles the time, and a needless prefetch adds a tenth.
+        let may_stall_on_a = kernels.prefetches_each_line
+            && cost::bytes(a, m, k) > machine.l1 as f64
+            && n <= MAX_COLS_STALLING_ON_A
+            && k >= MIN_PREFETCHING_K
+            && !is_large(cost::bytes(b, k, n));
+        let a = is_large(cost::bytes(a, m, k)) || may_stall_on_a;
+        Self { a, c: is_large(cost::bytes(c, m, n)) }
     }
 }
 
