@@ -97,7 +97,7 @@ INLINE void prefetch_panel(PRIVATE Loader* loader, UNIFORM Operand* operand, int
 #pragma unroll
         for (int i = 0; i < LOADS(width); i++) {
             const int excess = loader->col + (down ? i * COLS_APART : 0) - last;
-            const int back = !REPEATS_EDGE(width) || (GROUPED && is_a) || excess < 0 ? 0 : excess;
+            const int back = (GROUPED && is_a) || !REPEATS_EDGE(width) || excess < 0 ? 0 : excess;
             vectors[i] = LOAD_WHOLE_VECTOR(VECTOR_AT(i) - (down ? back * operand->col_stride : back));
         }
     } else if (all_threads_copy && operand->is_aligned && rows == TILE_K && loader->cols == width) {
