@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::schedule::{Placement, Reason, Request, Share as Assigned};
+use crate::schedule::{Assignment, Placement, Reason, Request};
 
 /// The devices and kernels that a product gets, with what the others would have taken. Made by
 /// [`Plan::explain`](crate::Plan::explain) and [`Device::explain`](crate::Device::explain).
@@ -54,19 +54,19 @@ fn duration(seconds: f64) -> Duration {
 
 impl Schedule {
     fn of(placement: &Placement) -> Self {
-        let total: usize = placement.shares.iter().map(Assigned::len).sum();
-        let share = |assigned: &Assigned| {
-            let estimate = assigned.estimate.clone().unwrap_or_default();
+        let total: usize = placement.assignments.iter().map(Assignment::len).sum();
+        let share = |assignment: &Assignment| {
+            let estimate = assignment.estimate.clone().unwrap_or_default();
             Share {
-                device: assigned.device().info().name.clone(),
-                fraction: assigned.len() as f64 / total as f64,
+                device: assignment.device.info().name.clone(),
+                fraction: assignment.len() as f64 / total as f64,
                 kernel: estimate.kernel,
                 tiles: estimate.tiles,
                 time: duration(estimate.seconds),
             }
         };
         Self {
-            shares: placement.shares.iter().map(share).collect(),
+            shares: placement.assignments.iter().map(share).collect(),
             time: duration(placement.seconds),
             start_time: duration(placement.start_seconds()),
         }
@@ -75,15 +75,14 @@ impl Schedule {
 
 impl Explanation {
     pub(super) fn of_an_empty_product() -> Self {
-        let chosen = Schedule::of(&Placement { shares: Vec::new(), seconds: 0.0 });
+        let chosen = Schedule::of(&Placement { assignments: Vec::new(), seconds: 0.0 });
         Self { chosen, reason: "the result is empty".into(), alternatives: Vec::new() }
     }
 
     pub(super) fn new(request: &Request, chosen: &Placement, reason: Reason) -> Self {
         let has_the_same_devices = |other: &Placement| {
-            let pairs = || chosen.shares.iter().zip(&other.shares);
-            chosen.shares.len() == other.shares.len()
-                && pairs().all(|(one, other)| Arc::ptr_eq(one.device(), other.device()))
+            chosen.assignments.len() == other.assignments.len()
+                && chosen.devices().zip(other.devices()).all(|(one, other)| Arc::ptr_eq(one, other))
         };
         let options = if request.home.is_none() { request.options() } else { Vec::new() };
         let others = options.iter().filter(|option| !has_the_same_devices(option));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::rates::Rates;
 use super::tiling::{Budget, TileCosts, Tiling};
 use crate::backend::{Backend, Candidate, Link, Memory};
-use crate::problem::{Problem, Rest, Role, Space, Triangular};
+use crate::problem::{Offsets, Problem, Rest, Role, Space, Triangular};
 use crate::rewrite::Copies;
 use crate::tensor::{Region, Sizes};
 
@@ -23,9 +23,11 @@ const TILE_SECONDS: f64 = 25e-6;
 
 /// The problem that one device must compute, and the operands that must be copied to it.
 #[derive(Clone)]
-pub(super) struct Assignment {
+pub(crate) struct Assignment {
     pub device: Arc<dyn Backend>,
     pub problem: Problem,
+    /// Where the problem starts in each of the whole product's operands.
+    pub offsets: Offsets,
     /// For each [`Role`], whether the operand is in host memory that the device can't address.
     pub copied: [bool; 4],
     pub memory_limit: usize,
@@ -33,11 +35,13 @@ pub(super) struct Assignment {
     pub first_memory_limit: usize,
     /// Whether other devices write other parts of C meanwhile.
     pub is_shared: bool,
-    /// The part of the problem whose results this device delivers. Where shares overlap, another
-    /// device delivers the rest.
+    /// The part of the problem whose results this device delivers. Where assignments overlap,
+    /// another device delivers the rest.
     pub own: Region,
     /// The kernel that the caller named, if any.
     pub kernel: Option<String>,
+    /// It is `None` until the assignment is [estimated](Self::estimated), or if the device can't run it.
+    pub estimate: Option<Estimate>,
 }
 
 /// How the operands reach the device: they are there already, are copied whole through its queue,
@@ -58,6 +62,11 @@ pub(crate) struct Estimate {
 }
 
 impl Assignment {
+    /// The number of C's elements that it delivers.
+    pub fn len(&self) -> usize {
+        Space::of(&self.problem).resized(self.own.lens).len(Role::C)
+    }
+
     /// The operands that cross the link.
     pub fn copies(&self) -> Copies {
         Copies::new(&self.problem, self.copied)
@@ -82,7 +91,7 @@ impl Assignment {
 
     /// How the operands reach the device. It is `None` if no tile fits the memory, or if the device
     /// has no kernel for any tile.
-    pub fn route(&self, rates: &Rates) -> Option<Route> {
+    pub(super) fn route(&self, rates: &Rates) -> Option<Route> {
         let Some(memory) = self.device.memory().filter(|_| self.copied.contains(&true)) else {
             return Some(Route::InPlace);
         };
@@ -129,8 +138,12 @@ impl Assignment {
         (bytes as f64, seconds)
     }
 
+    pub fn estimated(self, rates: &Rates) -> Self {
+        Self { estimate: self.predict(rates), ..self }
+    }
+
     /// The predicted time, which assumes that the device is started and has compiled its kernels.
-    pub fn estimate(&self, rates: &Rates) -> Option<Estimate> {
+    fn predict(&self, rates: &Rates) -> Option<Estimate> {
         if !self.device.info().dtypes.contains(&self.problem.required_dtype()) {
             return None;
         }

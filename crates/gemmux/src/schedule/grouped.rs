@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::work::is_the_callers;
+use super::run::is_the_callers;
 use super::{
     Array, Call, DeviceSet, Request, Target, common_home, download, run_once, subnormals, upload,
 };
@@ -82,7 +82,7 @@ impl<'a> GroupedCall<'a> {
             (None, DeviceSet::Auto) => {
                 let request = Request::on_host(stand_in(product), target);
                 let (placement, _) = in_default_mode(|| request.place())?;
-                return Ok((Arc::clone(placement.shares[0].device()), target));
+                return Ok((Arc::clone(&placement.assignments[0].device), target));
             }
         };
         Ok((Arc::clone(device), target))

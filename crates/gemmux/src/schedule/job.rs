@@ -4,9 +4,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::part::CompiledShare;
+use super::compiled::CompiledAssignment;
 use super::placement::is_always_for_the_cpu;
-use super::work::{Work, multiply, run_request};
+use super::run::{CompiledPlacement, multiply, run_request};
 use super::{Call, DeviceSet, Placement, Reason, Request, Target};
 use crate::backend::{Candidate, Kernel, registry};
 use crate::error::{Error, Result};
@@ -51,11 +51,11 @@ pub(crate) struct Job {
     problem: Problem,
     /// The fast path: the CPU's kernel, if the job needs nothing but to run that kernel.
     cpu_kernel: Option<Arc<dyn Kernel>>,
-    /// The device to report for an empty product, which has no `work`.
+    /// The device to report for an empty product, which is not placed.
     nominal: DeviceSet,
-    /// Whether A and B started at the same address, if a call that differs in that needs other work.
+    /// Whether A and B started at the same address, if a call that differs in that needs another kernel.
     aliasing: Option<bool>,
-    work: LeakedInChild<Option<Work>>,
+    placed: LeakedInChild<Option<CompiledPlacement>>,
 }
 
 impl Job {
@@ -67,15 +67,17 @@ impl Job {
             (None, DeviceSet::Auto) => DeviceSet::One(Arc::clone(target.machine.cpu()?)),
             (None, named) => named.clone(),
         };
-        let prepare =
-            || in_default_mode(|| Work::new(call.request(problem.clone(), home, target, kernel)));
-        let work = (!problem.is_empty()).then(prepare).transpose()?;
-        let cpu = target.machine.cpu().ok();
-        let is_on_cpu = |part: &&CompiledShare| {
-            cpu.is_some_and(|cpu| Arc::ptr_eq(cpu, &part.assignment.device))
+        let prepare = || {
+            in_default_mode(|| {
+                CompiledPlacement::new(call.request(problem.clone(), home, target, kernel))
+            })
         };
-        let only_part = work.as_ref().and_then(Work::only_part);
-        let cpu_kernel = only_part.filter(is_on_cpu).and_then(CompiledShare::only_kernel).cloned();
+        let placed = (!problem.is_empty()).then(prepare).transpose()?;
+        let cpu = target.machine.cpu().ok();
+        let only_kernel = placed.as_ref().and_then(CompiledPlacement::only_kernel);
+        let on_cpu =
+            only_kernel.filter(|(device, _)| cpu.is_some_and(|cpu| Arc::ptr_eq(cpu, device)));
+        let cpu_kernel = on_cpu.map(|(_, kernel)| Arc::clone(kernel));
         let is_aliased = call.a.origin.is(call.b.origin);
         let when_aliased = problem.triangle_if_aliased(call.options.complex_alpha());
         let is_always_right = cpu_kernel.is_some()
@@ -83,47 +85,44 @@ impl Job {
             && cpu.is_some_and(|cpu| rewrite::triangle::needs_no_mirror(&**cpu, &problem));
         let may_differ = when_aliased.is_some() && (is_aliased || when_aliased != problem.triangle);
         let aliasing = (may_differ && !is_always_right).then_some(is_aliased);
-        Ok(Self { problem, cpu_kernel, nominal, aliasing, work: LeakedInChild::new(work) })
+        Ok(Self { problem, cpu_kernel, nominal, aliasing, placed: LeakedInChild::new(placed) })
     }
 
-    fn work(&self) -> Option<&Work> {
-        self.work.as_ref()
+    fn placed(&self) -> Option<&CompiledPlacement> {
+        self.placed.as_ref()
     }
 
-    /// The part with the largest share.
-    fn main_part(&self) -> Option<&CompiledShare> {
-        let work = self.work()?;
-        let parts = work.parts.iter().zip(&work.placement.shares);
-        parts.max_by_key(|(_, share)| share.len()).map(|(part, _)| part)
+    /// The assignment that delivers the most of C.
+    fn largest(&self) -> Option<&CompiledAssignment> {
+        self.placed()?.compiled.iter().max_by_key(|it| it.assignment.len())
     }
 
     /// What was asked, what was chosen and why, unless the product is empty.
     pub fn decision(&self) -> Option<(&Request, &Placement, Reason)> {
-        self.work().map(|work| (&work.request, &work.placement, work.reason))
+        self.placed().map(|placed| (&placed.request, &placed.placement, placed.reason))
     }
 
     pub fn members(&self) -> DeviceSet {
-        let devices =
-            |work: &Work| work.placement.shares.iter().map(|it| Arc::clone(it.device())).collect();
-        self.work().map_or_else(|| self.nominal.clone(), |work| DeviceSet::of(devices(work)))
+        let devices = |placed: &CompiledPlacement| placed.placement.devices().cloned().collect();
+        self.placed().map_or_else(|| self.nominal.clone(), |placed| DeviceSet::of(devices(placed)))
     }
 
     pub fn kernel_name(&self) -> String {
-        self.main_part().map_or_else(|| "none".into(), |part| part.kernel().name())
+        self.largest().map_or_else(|| "none".into(), |it| it.kernel().name())
     }
 
-    /// The name of each share's kernel.
+    /// The name of each assignment's kernel.
     pub fn kernel_names(&self) -> impl Iterator<Item = String> {
-        self.work().into_iter().flat_map(|work| &work.parts).map(|part| part.kernel().name())
+        self.placed().into_iter().flat_map(|placed| &placed.compiled).map(|it| it.kernel().name())
     }
 
     pub fn candidates(&self) -> Vec<Candidate> {
-        let of = |CompiledShare { assignment, .. }: &CompiledShare| {
+        let of = |CompiledAssignment { assignment, .. }: &CompiledAssignment| {
             in_default_mode(|| {
                 rewrite::candidates(&*assignment.device, &assignment.whole_on_device())
             })
         };
-        self.main_part().map(of).unwrap_or_default()
+        self.largest().map(of).unwrap_or_default()
     }
 
     /// Runs a call with the options, types, layouts and homes that the job was made for.
@@ -160,28 +159,28 @@ impl Job {
     /// Runs a call that can't take the CPU's fast path.
     #[inline(never)]
     fn run_in_steps(&self, call: &Call<'_>) -> Result<()> {
-        let Some(work) = self.work() else { return Ok(()) };
+        let Some(placed) = self.placed() else { return Ok(()) };
         let operands = call.operands(&self.problem);
         if !self.suits(call) {
             // Another slice of a device's tensor can need another kernel, and so can a symmetry.
             let request =
-                Request { problem: call.problem()?, kernel: None, ..work.request.clone() };
+                Request { problem: call.problem()?, kernel: None, ..placed.request.clone() };
             // SAFETY: the problem describes these operands.
             return unsafe { run_request(request, &operands) };
         }
-        let Request { home, target, kernel, .. } = &work.request;
+        let Request { home, target, kernel, .. } = &placed.request;
         let may_move = home.is_none() && kernel.is_none() && target.members.may_choose_the_cpu();
         // SAFETY: the problem describes these operands. Without a home, they are in host memory.
         unsafe {
             if may_move && !has_default_mode() {
                 return multiply(target.machine.cpu()?, &self.problem, &operands, target);
             }
-            match work.only_part().and_then(|part| Some((part, part.only_kernel()?))) {
-                Some((part, kernel)) => {
-                    registry::check_process(&*part.assignment.device)?;
+            match placed.only_kernel() {
+                Some((device, kernel)) => {
+                    registry::check_process(&**device)?;
                     in_default_mode(|| kernel.run(&operands))
                 }
-                None => work.run(&operands),
+                None => placed.run(&operands),
             }
         }
     }
@@ -190,14 +189,14 @@ impl Job {
 impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.problem, self.members().name())?;
-        let (Some(work), Some(part)) = (self.work(), self.main_part()) else { return Ok(()) };
-        let (name, candidates) = (part.kernel().name(), self.candidates());
-        write!(f, ", because {}; kernel {name}", work.reason)?;
+        let (Some(placed), Some(largest)) = (self.placed(), self.largest()) else { return Ok(()) };
+        let (name, candidates) = (largest.kernel().name(), self.candidates());
+        write!(f, ", because {}; kernel {name}", placed.reason)?;
         if let Some(rank) = candidates.iter().position(|candidate| candidate.name == name) {
             let (microseconds, count) = (candidates[rank].seconds * 1e6, candidates.len());
             write!(f, ", ranked {} of {count} with a predicted {microseconds:.1} us", rank + 1)?;
             write!(f, "; sums by {}", candidates[rank].sum_order)?;
         }
-        part.kernel().remark().map_or(Ok(()), |remark| write!(f, "; {remark}"))
+        largest.kernel().remark().map_or(Ok(()), |remark| write!(f, "; {remark}"))
     }
 }

@@ -1,21 +1,21 @@
 //! Which devices run a product, and how the operands get there. `docs/devices.md` describes it.
 //!
-//! [`placement`] gives each device a share of the product. An [`assignment`] is one device's share,
-//! and predicts its time from the [`rates`] of kernels and links. A [`part`] is an assignment whose
-//! kernels are compiled, and [`work`] runs all parts. A part runs in place, after [`staging`] its
-//! operands whole, or as a [`stream`] of tiles.
+//! [`placement`] gives each device an [`assignment`], which is its part of the product and predicts
+//! its time from the [`rates`] of kernels and links. Each assignment is [`compiled`], and they all
+//! [`run`] side by side: in place, after [`staging`] their operands whole, or as a [`stream`] of tiles.
 
 mod assignment;
 mod call;
+mod compiled;
 mod copier;
 mod grouped;
 mod job;
 mod machine;
-mod part;
+mod partition;
 mod placement;
 mod profile;
 mod rates;
-mod shares;
+mod run;
 mod staging;
 mod stream;
 mod subnormals;
@@ -25,13 +25,13 @@ pub(crate) mod tests;
 mod tiling;
 mod transfer;
 mod triangular;
-mod work;
 
+pub(crate) use assignment::Assignment;
 pub(crate) use call::{Array, Call, check_support, common_home};
 pub(crate) use grouped::GroupedCall;
 pub(crate) use job::{Job, run_once};
 pub(crate) use machine::Machine;
-pub(crate) use placement::{Placement, Reason, Request, Share};
+pub(crate) use placement::{Placement, Reason, Request};
 pub(crate) use profile::{Profile, Tuned};
 pub(crate) use staging::{download, upload};
 pub(crate) use target::{DeviceSet, Target};

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::assignment::{Assignment, Estimate, least_gpu_seconds};
-use super::shares::{Partition, ShareCost};
+use super::assignment::{Assignment, least_gpu_seconds};
+use super::partition::{Partition, ShareCost};
 use super::{DeviceSet, Target};
 use crate::backend::{Backend, DeviceInfo};
 use crate::error::{Result, error};
@@ -80,44 +80,34 @@ pub(crate) struct Request {
 /// One way to run a product.
 #[derive(Clone)]
 pub(crate) struct Placement {
-    pub shares: Vec<Share>,
+    pub assignments: Vec<Assignment>,
     /// The predicted time, once every device is started.
     pub seconds: f64,
 }
 
-/// One device's part of a placement, and where that part starts in each operand.
-#[derive(Clone)]
-pub(crate) struct Share {
-    pub(super) assignment: Assignment,
-    pub(super) offsets: Offsets,
-    pub estimate: Option<Estimate>,
-}
-
-impl Share {
-    pub fn device(&self) -> &Arc<dyn Backend> {
-        &self.assignment.device
-    }
-
-    /// The number of C's elements that this share delivers.
-    pub fn len(&self) -> usize {
-        Space::of(&self.assignment.problem).resized(self.assignment.own.lens).len(Role::C)
-    }
-}
-
 impl Placement {
-    fn of(shares: Vec<Share>) -> Self {
-        let estimates = || shares.iter().filter_map(|share| share.estimate.as_ref());
+    fn of(assignments: Vec<Assignment>) -> Self {
+        let estimates = || assignments.iter().filter_map(|it| it.estimate.as_ref());
         let host_seconds = estimates().map(|estimate| estimate.host_seconds).sum();
         let slowest = estimates().map(|estimate| estimate.seconds).fold(0.0, f64::max);
-        Self { seconds: if shares.len() > 1 { slowest.max(host_seconds) } else { slowest }, shares }
+        let seconds = if assignments.len() > 1 { slowest.max(host_seconds) } else { slowest };
+        Self { assignments, seconds }
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = &Arc<dyn Backend>> {
+        self.assignments.iter().map(|it| &it.device)
+    }
+
+    fn is_split(&self) -> bool {
+        self.assignments.len() > 1
     }
 
     pub fn start_seconds(&self) -> f64 {
-        self.shares.iter().filter(|it| !it.device().is_started()).count() as f64 * START_SECONDS
+        self.devices().filter(|it| !it.is_started()).count() as f64 * START_SECONDS
     }
 
     pub fn is_possible(&self) -> bool {
-        self.shares.iter().all(|share| share.estimate.is_some())
+        self.assignments.iter().all(|it| it.estimate.is_some())
     }
 }
 
@@ -149,14 +139,14 @@ impl Request {
         Self { problem, target, home: None, in_host_memory: [true; 4], kernel: None, failed }
     }
 
-    fn share(&self, device: &Arc<dyn Backend>, region: Option<&Region>) -> Share {
+    fn assign(&self, device: &Arc<dyn Backend>, region: Option<&Region>) -> Assignment {
         let whole = || (self.problem.clone(), Offsets::default());
         let (problem, offsets) = region.map_or_else(whole, |region| self.problem.part(region));
         let is_copied = |role: Role| {
             let is_used = problem.dtype(role).is_some();
             is_used && self.in_host_memory[role as usize] && device.memory().is_some()
         };
-        let assignment = Assignment {
+        Assignment {
             device: Arc::clone(device),
             copied: Role::ALL.map(is_copied),
             own: Space::of(&problem).region(),
@@ -165,16 +155,13 @@ impl Request {
             first_memory_limit: self.target.memory_limit,
             is_shared: region.is_some(),
             kernel: self.kernel.clone(),
-        };
-        Share { assignment, offsets, estimate: None }
-    }
-
-    fn estimated(&self, share: Share) -> Share {
-        Share { estimate: share.assignment.estimate(&self.target.machine.rates), ..share }
+            offsets,
+            estimate: None,
+        }
     }
 
     fn alone(&self, device: &Arc<dyn Backend>) -> Placement {
-        Placement::of(vec![self.estimated(self.share(device, None))])
+        Placement::of(vec![self.assign(device, None).estimated(&self.target.machine.rates)])
     }
 
     /// Whether other devices may take over after a failure.
@@ -191,47 +178,44 @@ impl Request {
 
     /// The whole product on one device. Its time is not estimated, since only a choice needs that.
     fn without_estimate(&self, device: &Arc<dyn Backend>) -> Placement {
-        Placement::of(vec![self.share(device, None)])
+        Placement::of(vec![self.assign(device, None)])
     }
 
-    /// The same placement with a time estimated for each share.
+    /// The same placement with a time estimated for each assignment.
     pub fn with_estimates(&self, placement: &Placement) -> Placement {
-        Placement::of(placement.shares.iter().map(|share| self.estimated(share.clone())).collect())
+        let estimated = |it: &Assignment| it.clone().estimated(&self.target.machine.rates);
+        Placement::of(placement.assignments.iter().map(estimated).collect())
     }
 
     fn split(&self, devices: &[&Arc<dyn Backend>]) -> Placement {
-        let cut = Partition::new(&self.problem, devices.len());
-        if devices
-            .iter()
-            .all(|device| are_alike(&***device, &**devices[0]) && device.memory().is_some())
-        {
-            let share = |(device, (region, own)): (&&Arc<dyn Backend>, (_, Region))| {
-                let mut share = self.share(device, Some(&region));
-                // A share's problem may have its axes folded, so `own` is set only if the share
-                // overlaps another.
-                if own.lens != region.lens {
-                    share.assignment.own = own;
-                }
-                self.estimated(share)
-            };
-            return Placement::of(
-                devices.iter().zip(cut.equal_regions(devices.len())).map(share).collect(),
-            );
-        }
-        let seconds = |device: &Arc<dyn Backend>, region: Region| {
-            self.estimated(self.share(device, Some(&region))).estimate.map_or(1.0, |it| it.seconds)
+        let (cut, rates) =
+            (Partition::new(&self.problem, devices.len()), &self.target.machine.rates);
+        let is_an_equal_gpu = |device: &&Arc<dyn Backend>| {
+            are_alike(&***device, &**devices[0]) && device.memory().is_some()
         };
+        if devices.iter().all(is_an_equal_gpu) {
+            let assign = |(device, (region, own)): (&&Arc<dyn Backend>, (_, Region))| {
+                let mut assignment = self.assign(device, Some(&region));
+                // Its problem may have its axes folded, so `own` is set only if it overlaps another.
+                if own.lens != region.lens {
+                    assignment.own = own;
+                }
+                assignment.estimated(rates)
+            };
+            let regions = cut.equal_regions(devices.len());
+            return Placement::of(devices.iter().zip(regions).map(assign).collect());
+        }
+        let assign = |device, region: Region| self.assign(device, Some(&region)).estimated(rates);
+        let seconds = |device, region| assign(device, region).estimate.map_or(1.0, |it| it.seconds);
         let whole = Space::of(&self.problem).region();
-        let cost = |&device: &&Arc<dyn Backend>| match self.problem.is_invariant {
+        let costs = devices.iter().map(|&device| match self.problem.is_invariant {
             true => ShareCost::of_columns(&**device, &self.problem),
             false => ShareCost::new(seconds(device, whole), seconds(device, cut.half())),
-        };
-        let regions = cut.regions(&Vec::from_iter(devices.iter().map(cost)));
-        let shares = devices.iter().zip(regions);
-        let share = |(device, region): (&&Arc<dyn Backend>, Option<Region>)| {
-            Some(self.estimated(self.share(device, Some(&region?))))
-        };
-        Placement::of(shares.filter_map(share).collect())
+        });
+        let regions = devices.iter().zip(cut.regions(&Vec::from_iter(costs)));
+        Placement::of(
+            regions.filter_map(|(device, region)| Some(assign(device, region?))).collect(),
+        )
     }
 
     /// Every placement that `auto` considers, the fastest first. Listing them loads the drivers.
@@ -246,12 +230,12 @@ impl Request {
         let mut options: Vec<_> = singles.filter(Placement::is_possible).collect();
         let best = options.iter().map(|option| option.seconds).fold(f64::MAX, f64::min);
         if best > MIN_SPLIT_SECONDS && self.kernel.is_none() {
-            // Equal rows must give equal results, whichever share they fall into.
+            // Equal rows must give equal results, whichever device gets them.
             let alike: Vec<_> =
                 gpus.iter().copied().filter(|gpu| are_alike(&***gpu, &**gpus[0])).collect();
             let counts = (2..=alike.len()).filter(|&n| n.is_power_of_two() || n == alike.len());
             let splits = counts.map(|count| self.split(&alike[..count]));
-            options.extend(splits.filter(|split| split.is_possible() && split.shares.len() > 1));
+            options.extend(splits.filter(|split| split.is_possible() && split.is_split()));
         }
         options.sort_by(|one, other| one.seconds.total_cmp(&other.seconds));
         options
@@ -301,11 +285,10 @@ impl Request {
             return Ok((on_cpu, Reason::NoGpuWouldRepayItsStart));
         }
         let mut options = self.options();
-        let single = options.iter().find(|option| option.shares.len() == 1).map(|it| it.seconds);
+        let single = options.iter().find(|option| !option.is_split()).map(|it| it.seconds);
         let worthwhile = single.map_or(f64::MAX, |seconds| SPLIT_MARGIN * seconds);
-        options.retain(|option| option.shares.len() == 1 || option.seconds < worthwhile);
-        let gpus =
-            |it: &Placement| it.shares.iter().filter(|it| !Arc::ptr_eq(it.device(), cpu)).count();
+        options.retain(|option| !option.is_split() || option.seconds < worthwhile);
+        let gpus = |it: &Placement| it.devices().filter(|it| !Arc::ptr_eq(it, cpu)).count();
         let start_seconds = if self.target.counts_start_up { START_SECONDS } else { 0.0 };
         let cost = |it: &Placement| it.seconds + gpus(it) as f64 * start_seconds;
         let is_a_gpu_faster = options.first().is_some_and(|fastest| gpus(fastest) > 0);

@@ -1,10 +1,10 @@
 //! Triangles of products whose operands are copied to a device, or which several devices share.
 //!
-//! Copies and shares are rectangles. So rectangles are computed, and the device that holds C then
+//! Copies and assignments are rectangles. So rectangles are computed, and the device that holds C then
 //! finishes the triangle.
 
 use super::Request;
-use super::work::run_request;
+use super::run::run_request;
 use crate::backend::{Address, Operands};
 use crate::error::Result;
 use crate::format::Combination;

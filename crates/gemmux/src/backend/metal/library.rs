@@ -59,11 +59,11 @@ pub(super) struct LibraryCall {
     /// The caller's problem, or `C' = B' * A'` if `is_transposed`.
     pub problem: Problem,
     pub is_transposed: bool,
-    work: Work,
+    plan: LibraryPlan,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Work {
+enum LibraryPlan {
     Mps(MpsPlan),
     Graph(GraphShape),
 }
@@ -76,34 +76,35 @@ impl LibraryCall {
         };
         let problem = if is_transposed { problem.transposed() } else { problem.clone() };
         let elements = problem.batch.len() * problem.m() * problem.n();
-        let work = match library {
+        let plan = match library {
             _ if problem.quantised != [None; 2] => None,
             _ if problem.k() > MAX_UNSPLIT_TERMS && elements <= MAX_ELEMENTS_TO_SPLIT => None,
             // Apple doesn't say how its libraries round.
             _ if problem.precision == Precision::Strict => None,
-            Library::Mps => MpsPlan::matrix(&problem).map(Work::Mps),
-            Library::MpsVector => MpsPlan::vector(&problem).map(Work::Mps),
-            Library::Graph => GraphShape::of(&problem, device).map(Work::Graph),
+            Library::Mps => MpsPlan::matrix(&problem).map(LibraryPlan::Mps),
+            Library::MpsVector => MpsPlan::vector(&problem).map(LibraryPlan::Mps),
+            Library::Graph => GraphShape::of(&problem, device).map(LibraryPlan::Graph),
         }?;
-        Some(Self { library, problem, is_transposed, work })
+        Some(Self { library, problem, is_transposed, plan })
     }
 
     pub fn host_seconds(&self) -> f64 {
-        match self.work {
-            Work::Mps(plan) => MPS_ENCODE_SECONDS * plan.encodes as f64,
-            Work::Graph(_) => GRAPH_ENCODE_SECONDS,
+        match self.plan {
+            LibraryPlan::Mps(plan) => MPS_ENCODE_SECONDS * plan.encodes as f64,
+            LibraryPlan::Graph(_) => GRAPH_ENCODE_SECONDS,
         }
     }
 
     pub fn uses_tensor_units(&self, device: &Description) -> bool {
         let takes_them = |shape: GraphShape| shape.multiplies_in_16_bits(&self.problem);
-        device.has_tensor_units() && matches!(self.work, Work::Graph(shape) if takes_them(shape))
+        device.has_tensor_units()
+            && matches!(self.plan, LibraryPlan::Graph(shape) if takes_them(shape))
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        match self.work {
-            Work::Mps(_) => 0,
-            Work::Graph(shape) => shape.result_bytes(),
+        match self.plan {
+            LibraryPlan::Mps(_) => 0,
+            LibraryPlan::Graph(shape) => shape.result_bytes(),
         }
     }
 
@@ -115,9 +116,11 @@ impl LibraryCall {
         fallback: Option<Arc<dyn Kernel>>,
     ) -> Result<Arc<dyn Kernel>> {
         let stream = Arc::clone(stream);
-        Ok(match self.work {
-            Work::Mps(plan) => Arc::new(MpsKernel { stream, call: self, plan, seconds, fallback }),
-            Work::Graph(shape) => {
+        Ok(match self.plan {
+            LibraryPlan::Mps(plan) => {
+                Arc::new(MpsKernel { stream, call: self, plan, seconds, fallback })
+            }
+            LibraryPlan::Graph(shape) => {
                 Arc::new(GraphKernel::new(shaders, stream, self, shape, seconds)?)
             }
         })
@@ -138,7 +141,7 @@ impl LibraryCall {
             false => Matrix::new((rows, cols as isize), (cols, 1)),
         };
         let bias = real.epilogue.bias.map(|it| Bias { matrix: Matrix::new((m, 0), (n, 1)), ..it });
-        let calls = if let Work::Mps(plan) = self.work { plan.encodes } else { 1 };
+        let calls = if let LibraryPlan::Mps(plan) = self.plan { plan.encodes } else { 1 };
         let pair = |axis: &BatchAxis| {
             let stride = |real: isize, len: usize| if real == 0 { 0 } else { len as isize };
             let (a, b) = (stride(axis.a, m * k), stride(axis.b, k * n));

@@ -13,9 +13,9 @@ use crate::error::{Error, ErrorKind, Result, error};
 use crate::problem::Problem;
 use crate::rewrite::Passes;
 
-pub(super) struct CompiledShare {
+pub(super) struct CompiledAssignment {
     pub assignment: Assignment,
-    method: CompiledRoute,
+    route: CompiledRoute,
 }
 
 /// An assignment's `Route`, with its kernels compiled.
@@ -25,22 +25,22 @@ enum CompiledRoute {
     Tiles(Box<Tiling>, Box<Passes>),
 }
 
-/// A part with the device memory for one run.
+/// A compiled assignment with the device memory for one run.
 pub(super) struct Reserved<'a> {
-    wanted: &'a CompiledShare,
+    wanted: &'a CompiledAssignment,
     /// The same work in smaller tiles, if the device had too little free memory for `wanted`.
-    smaller: Option<CompiledShare>,
+    smaller: Option<CompiledAssignment>,
     buffers: Option<Buffers>,
 }
 
-impl CompiledShare {
+impl CompiledAssignment {
     pub fn new(assignment: Assignment, rates: &Rates) -> Result<Self> {
         let prepare_pass = |problem: &Problem, multiplies: bool| {
             let named = assignment.kernel.as_deref().filter(|_| multiplies);
             rates.prepare(&assignment.device, problem, named)
         };
         let prepare = || prepare_pass(&assignment.whole_on_device(), true);
-        let method = match assignment.route(rates) {
+        let route = match assignment.route(rates) {
             Some(Route::InPlace) => CompiledRoute::InPlace(prepare()?),
             Some(Route::Whole) => CompiledRoute::Whole(prepare()?),
             Some(Route::Tiles(tiling)) => {
@@ -62,31 +62,31 @@ impl CompiledShare {
                 ));
             }
         };
-        Ok(Self { assignment, method })
+        Ok(Self { assignment, route })
     }
 
-    /// The kernel of the part, or of its first tile.
+    /// Its kernel, or that of its first tile.
     pub fn kernel(&self) -> &dyn Kernel {
-        match &self.method {
+        match &self.route {
             CompiledRoute::InPlace(kernel) | CompiledRoute::Whole(kernel) => &**kernel,
             CompiledRoute::Tiles(_, passes) => passes.first_kernel(),
         }
     }
 
-    /// The kernel, if the part needs no copies and only runs that kernel.
+    /// The kernel, if the assignment needs no copies and only runs that kernel.
     pub fn only_kernel(&self) -> Option<&Arc<dyn Kernel>> {
-        if let CompiledRoute::InPlace(kernel) = &self.method { Some(kernel) } else { None }
+        if let CompiledRoute::InPlace(kernel) = &self.route { Some(kernel) } else { None }
     }
 
     fn stream(&self) -> Option<TileStream<'_>> {
-        let CompiledRoute::Tiles(tiling, passes) = &self.method else { return None };
+        let CompiledRoute::Tiles(tiling, passes) = &self.route else { return None };
         Some(TileStream { assignment: &self.assignment, tiling, passes })
     }
 
     /// Plans the same work in half the memory after an allocation has failed. Any other `cause` is
     /// returned, and so is this one once the memory limit can't be halved.
     fn smaller(&self, cause: Error, rates: &Rates) -> Result<Self> {
-        let bytes = match &self.method {
+        let bytes = match &self.route {
             CompiledRoute::InPlace(_) => 0,
             CompiledRoute::Whole(_) => self.assignment.copies().bytes().iter().sum(),
             CompiledRoute::Tiles(tiling, _) => tiling.bytes(),
@@ -102,21 +102,21 @@ impl CompiledShare {
     pub fn reserve(&self, rates: &Rates) -> Result<Reserved<'_>> {
         let mut reserved = Reserved { wanted: self, smaller: None, buffers: None };
         loop {
-            match reserved.part().stream().map(|stream| stream.reserve()).transpose() {
+            match reserved.current().stream().map(|stream| stream.reserve()).transpose() {
                 Ok(buffers) => return Ok(Reserved { buffers, ..reserved }),
-                Err(cause) => reserved.smaller = Some(reserved.part().smaller(cause, rates)?),
+                Err(cause) => reserved.smaller = Some(reserved.current().smaller(cause, rates)?),
             }
         }
     }
 
-    /// Reports a failure that has left all of this part's C unchanged.
+    /// Reports a failure that has left all of this assignment's C unchanged.
     pub fn untouched(&self, cause: Error) -> Unfinished {
         Unfinished { cause, regions: vec![self.assignment.own] }
     }
 }
 
 impl Reserved<'_> {
-    fn part(&self) -> &CompiledShare {
+    fn current(&self) -> &CompiledAssignment {
         self.smaller.as_ref().unwrap_or(self.wanted)
     }
 
@@ -124,20 +124,20 @@ impl Reserved<'_> {
     /// The operands must be those of the assignment's problem, as for [`Kernel::run`] but for the
     /// copied ones, which are in host memory.
     pub unsafe fn run(self, operands: &Operands<'_>, rates: &Rates) -> Result<(), Unfinished> {
-        let part = self.part();
-        let untouched = |cause| part.untouched(cause);
+        let current = self.current();
+        let untouched = |cause| current.untouched(cause);
         // SAFETY: the caller's contract.
         unsafe {
-            match (part.stream().zip(self.buffers.as_ref()), &part.method) {
+            match (current.stream().zip(self.buffers.as_ref()), &current.route) {
                 (Some((stream, buffers)), _) => stream.run(buffers, operands),
                 (None, CompiledRoute::Whole(kernel)) => {
-                    let Err(cause) = run_staged(&part.assignment, &**kernel, operands) else {
+                    let Err(cause) = run_staged(&current.assignment, &**kernel, operands) else {
                         return Ok(());
                     };
-                    let smaller = part.smaller(cause, rates).map_err(untouched)?;
+                    let smaller = current.smaller(cause, rates).map_err(untouched)?;
                     smaller.reserve(rates).map_err(untouched)?.run(operands, rates)
                 }
-                (None, _) => part.kernel().run(operands).map_err(untouched),
+                (None, _) => current.kernel().run(operands).map_err(untouched),
             }
         }
     }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::part::{CompiledShare, Reserved};
+use super::compiled::{CompiledAssignment, Reserved};
 use super::profile::MIN_TUNED_OPERATIONS;
 use super::rates::Rates;
 use super::stream::Unfinished;
 use super::{Placement, Reason, Request, Target, subnormals, triangular};
-use crate::backend::{Backend, Operands, registry};
+use crate::backend::{Backend, Kernel, Operands, registry};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::host::float::in_default_mode;
 use crate::host::threads::side_by_side;
@@ -65,7 +65,7 @@ unsafe fn multiply_as_tuned(
     }
 }
 
-/// Places a request, compiles its parts and runs them once.
+/// Places a request, compiles it and runs it once.
 ///
 /// # Safety
 /// The operands must be those of the request's problem, and where it says.
@@ -74,111 +74,114 @@ pub(super) unsafe fn run_request(request: Request, operands: &Operands<'_>) -> R
     let (placement, reason) = in_default_mode(|| request.place())?;
     // SAFETY: the caller's contract.
     unsafe {
-        match &placement.shares[..] {
-            [only] if only.device().memory().is_none() => {
-                multiply(only.device(), &request.problem, operands, &request.target)
+        match &placement.assignments[..] {
+            [only] if only.device.memory().is_none() => {
+                multiply(&only.device, &request.problem, operands, &request.target)
             }
-            _ => in_default_mode(|| Work::placed(request, placement, reason))?.run(operands),
+            _ => in_default_mode(|| CompiledPlacement::placed(request, placement, reason))?
+                .run(operands),
         }
     }
 }
 
 /// A request that is placed and compiled.
-pub(super) struct Work {
+pub(super) struct CompiledPlacement {
     pub request: Request,
     pub placement: Placement,
     pub reason: Reason,
-    /// There is one part for each of the placement's shares.
-    pub parts: Vec<CompiledShare>,
+    /// There is one for each of the placement's assignments.
+    pub compiled: Vec<CompiledAssignment>,
 }
 
-impl Work {
+impl CompiledPlacement {
     pub fn new(request: Request) -> Result<Self> {
         let (placement, reason) = request.place()?;
         Self::placed(request, placement, reason)
     }
 
     fn placed(mut request: Request, placement: Placement, reason: Reason) -> Result<Self> {
-        let mut parts = Vec::new();
-        for share in &placement.shares {
-            match CompiledShare::new(share.assignment.clone(), &request.target.machine.rates) {
-                Ok(part) => parts.push(part),
+        let mut compiled = Vec::new();
+        for assignment in &placement.assignments {
+            match CompiledAssignment::new(assignment.clone(), &request.target.machine.rates) {
+                Ok(each) => compiled.push(each),
                 Err(cause) => {
-                    exclude(&mut request, reason, share.device(), cause)?;
+                    exclude(&mut request, reason, &assignment.device, cause)?;
                     return Self::new(request);
                 }
             }
         }
-        Ok(Self { request, placement, reason, parts })
+        Ok(Self { request, placement, reason, compiled })
     }
 
-    pub fn only_part(&self) -> Option<&CompiledShare> {
-        let [only] = &self.parts[..] else { return None };
-        (only.assignment.problem.triangle == self.request.problem.triangle).then_some(only)
+    /// The kernel and its device, if running that kernel in place is the whole product.
+    pub fn only_kernel(&self) -> Option<(&Arc<dyn Backend>, &Arc<dyn Kernel>)> {
+        let [only] = &self.compiled[..] else { return None };
+        let is_whole = only.assignment.problem.triangle == self.request.problem.triangle;
+        Some((&only.assignment.device, only.only_kernel().filter(|_| is_whole)?))
     }
 
     /// # Safety
     /// The operands must be those of the request's problem, and where it says.
     pub unsafe fn run(&self, operands: &Operands<'_>) -> Result<()> {
-        let is_in_place = self.only_part().and_then(CompiledShare::only_kernel).is_some();
         let Request { problem, target, kernel, .. } = &self.request;
-        let flushes =
-            |it: &CompiledShare| it.assignment.device.accuracy_exceptions().flushes_subnormals;
+        let flushes = |it: &Arc<dyn Backend>| it.accuracy_exceptions().flushes_subnormals;
         let may_move = self.request.may_fall_back(self.reason) && kernel.is_none();
         // SAFETY: the caller's contract. A product that may move has its operands in host memory.
         unsafe {
             if may_move
-                && self.parts.iter().any(flushes)
+                && self.placement.devices().any(flushes)
                 && subnormals::matter_in(problem, operands)
             {
                 return multiply(target.machine.cpu()?, problem, operands, target);
             }
-            match self.request.problem.triangle.filter(|_| !is_in_place) {
-                None => self.run_parts(operands),
-                Some(_) => triangular::run(&self.request, operands, || self.run_parts(operands)),
+            match problem.triangle.filter(|_| self.only_kernel().is_none()) {
+                None => self.run_assignments(operands),
+                Some(_) => {
+                    triangular::run(&self.request, operands, || self.run_assignments(operands))
+                }
             }
         }
     }
 
     /// # Safety
     /// As for [`run`](Self::run).
-    unsafe fn run_parts(&self, operands: &Operands<'_>) -> Result<()> {
+    unsafe fn run_assignments(&self, operands: &Operands<'_>) -> Result<()> {
         let (problem, machine) = (&self.request.problem, self.request.target.machine);
         let (mut reserved, may_fall_back) = (Vec::new(), self.request.may_fall_back(self.reason));
-        for part in &self.parts {
-            let device = &part.assignment.device;
+        for each in &self.compiled {
+            let device = &each.assignment.device;
             let reservation = match may_fall_back && machine.has_disabled(&**device) {
                 true => Err(error!(DeviceFailure, "{} has failed before", device.info().name)),
                 false => registry::check_process(&**device)
-                    .and_then(|()| in_default_mode(|| part.reserve(&machine.rates))),
+                    .and_then(|()| in_default_mode(|| each.reserve(&machine.rates))),
             };
             match reservation {
                 Err(cause) if !may_fall_back => return Err(cause),
-                reservation => reserved.push(reservation.map_err(|cause| part.untouched(cause))),
+                reservation => reserved.push(reservation.map_err(|cause| each.untouched(cause))),
             }
         }
         let operands: Vec<_> =
-            self.placement.shares.iter().map(|it| operands.at(it.offsets, problem)).collect();
-        let tasks = reserved.into_iter().zip(&self.parts).zip(&operands).map(
-            |((reserved, part), operands)| {
-                // SAFETY: the caller's contract, and no element of C belongs to two shares.
+            self.placement.assignments.iter().map(|it| operands.at(it.offsets, problem)).collect();
+        let tasks = reserved.into_iter().zip(&self.compiled).zip(&operands).map(
+            |((reserved, each), operands)| {
+                // SAFETY: the caller's contract, and no element of C belongs to two assignments.
                 let run = |it: Reserved<'_>| unsafe { it.run(operands, &machine.rates) };
-                move || in_mode_of(&*part.assignment.device, || reserved.and_then(run))
+                move || in_mode_of(&*each.assignment.device, || reserved.and_then(run))
             },
         );
-        // The CPU's share stays on this thread, which may belong to a rayon pool.
-        let on_cpu = self.parts.iter().position(|part| part.assignment.device.memory().is_none());
+        // The CPU's assignment stays on this thread, which may belong to a rayon pool.
+        let on_cpu = self.placement.devices().position(|device| device.memory().is_none());
         let outcomes = side_by_side(tasks.collect(), on_cpu.unwrap_or(0));
 
         let mut request = self.request.clone();
-        for (part, outcome) in self.parts.iter().zip(&outcomes) {
+        for (each, outcome) in self.compiled.iter().zip(&outcomes) {
             if let Err(Unfinished { cause, .. }) = outcome {
-                exclude(&mut request, self.reason, &part.assignment.device, cause.clone())?;
+                exclude(&mut request, self.reason, &each.assignment.device, cause.clone())?;
             }
         }
-        for ((part, outcome), operands) in self.parts.iter().zip(outcomes).zip(operands) {
+        for ((each, outcome), operands) in self.compiled.iter().zip(outcomes).zip(operands) {
             for region in outcome.err().into_iter().flat_map(|unfinished| unfinished.regions) {
-                let (problem, offsets) = part.assignment.problem.part(&region);
+                let (problem, offsets) = each.assignment.problem.part(&region);
                 let operands = operands.at(offsets, &problem);
                 // SAFETY: it is a part of the caller's product, whose C is still as it was.
                 unsafe { run_request(Request { problem, ..request.clone() }, &operands)? };
