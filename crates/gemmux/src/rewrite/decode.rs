@@ -4,35 +4,18 @@
 //! a large operand is ever made. A conversion is exact, so the result keeps the usual bound. Only
 //! quantised weights may be rounded, to the type of 16-bit activations.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::{array, iter};
 
 use super::panels::MIN_SIDE;
+use super::workspace::{part_ends, with_workspace_or_retry, workspace_budget};
 use super::{Copies, Passes, Tiles};
 use crate::backend::{Address, Backend, Candidate, Kernel, Operands};
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Result, bail};
 use crate::format::{Conversion, Dequantisation, Float, Quantisation};
 use crate::host::float::in_default_mode;
 use crate::problem::{K_AXIS, M_AXIS, N_AXIS, Problem, Role};
-use crate::tensor::{AXES, Region, Sizes, compact_strides, finest_first, reserved_words};
-
-/// Panels in host memory should still be in the last-level cache when the kernel reads them.
-pub(super) const HOST_WORKSPACE_BYTES: usize = 8 << 20;
-/// A GPU needs tiles of thousands of rows and columns to fill its multiprocessors.
-const DEVICE_WORKSPACE_BYTES: usize = 256 << 20;
-/// A device that is short of memory gets smaller panels, down to this size.
-pub(super) const MIN_WORKSPACE_BYTES: usize = 256 << 10;
-
-/// Each part of the workspace starts on a cache line of any device.
-pub(super) const PART_ALIGNMENT: usize = 256;
-
-/// The workspace that a rewrite may take for its panels.
-pub(crate) fn workspace_budget(device: &dyn Backend) -> usize {
-    device.memory().map_or(HOST_WORKSPACE_BYTES, |memory| {
-        DEVICE_WORKSPACE_BYTES.min(memory.largest_buffer_bytes() / 2)
-    })
-}
+use crate::tensor::{AXES, Region, Sizes, compact_strides, finest_first};
 
 /// How a product is cut and converted for one device.
 pub(super) struct ConversionPlan {
@@ -82,11 +65,7 @@ impl ConversionPlan {
     /// last entry is the workspace's size.
     fn workspace_offsets(&self) -> [usize; 6] {
         let [a, b, c, bias] = self.copies.panel_bytes(self.tiles.lens);
-        let mut end = 0;
-        [0, a, b, c, bias, self.copies.sums_bytes(self.tiles.lens)].map(|bytes| {
-            end += bytes.next_multiple_of(PART_ALIGNMENT);
-            end
-        })
+        part_ends([0, a, b, c, bias, self.copies.sums_bytes(self.tiles.lens)])
     }
 
     pub fn candidates(&self, device: &dyn Backend) -> Vec<Candidate> {
@@ -300,40 +279,20 @@ impl Kernel for ConvertingKernel {
     }
 
     unsafe fn run(&self, operands: &Operands<'_>) -> Result<()> {
-        let (bytes, has_started) = (self.plan.workspace_offsets()[5], Cell::new(false));
-        let outcome = with_workspace(&*self.device, bytes, &|workspace| {
-            has_started.set(true);
-            // SAFETY: the caller's contract, and the workspace has that size.
-            unsafe { self.run_tiles(operands, workspace) }
-        });
-        let is_short = |cause: &Error| cause.kind() == ErrorKind::OutOfMemory && !has_started.get();
-        if !outcome.as_ref().is_err_and(is_short) || bytes / 4 < MIN_WORKSPACE_BYTES {
-            return outcome;
-        }
-        // Nothing has been queued yet, so smaller panels can still do all the work.
-        let smaller = in_default_mode(|| {
-            let ConversionPlan { stored, decoded, copies, .. } = &self.plan;
-            let plan = ConversionPlan::of(stored.clone(), decoded.clone(), *copies, bytes / 4);
-            plan.prepare(&self.device, self.named_kernel.as_deref())
-        })?;
-        match smaller.plan.workspace_offsets()[5] < bytes {
-            // SAFETY: the caller's contract.
-            true => unsafe { smaller.run(operands) },
-            false => outcome,
-        }
+        let bytes = self.plan.workspace_offsets()[5];
+        // SAFETY: the caller's contract, and the workspace has that size.
+        let run = |workspace: Address<'_>| unsafe { self.run_tiles(operands, workspace) };
+        with_workspace_or_retry(&*self.device, bytes, &run, &|budget, refusal| {
+            let smaller = in_default_mode(|| {
+                let ConversionPlan { stored, decoded, copies, .. } = &self.plan;
+                let plan = ConversionPlan::of(stored.clone(), decoded.clone(), *copies, budget);
+                plan.prepare(&self.device, self.named_kernel.as_deref())
+            })?;
+            match smaller.plan.workspace_offsets()[5] < bytes {
+                // SAFETY: the caller's contract.
+                true => unsafe { smaller.run(operands) },
+                false => Err(refusal),
+            }
+        })
     }
-}
-
-/// Calls `work` with the address of `bytes` that the device can reach, with unspecified contents.
-pub(super) fn with_workspace(
-    device: &dyn Backend,
-    bytes: usize,
-    work: &dyn Fn(Address<'_>) -> Result<()>,
-) -> Result<()> {
-    if let Some(memory) = device.memory() {
-        return memory.with_workspace(bytes, work);
-    }
-    let mut words = reserved_words(bytes + PART_ALIGNMENT)?;
-    let start = words.as_mut_ptr().cast::<u8>();
-    work(Address::Host(start.wrapping_add(start.align_offset(PART_ALIGNMENT))))
 }

@@ -20,15 +20,16 @@ mod passes;
 #[cfg(test)]
 mod tests;
 pub(crate) mod triangle;
+mod workspace;
 
 use std::sync::Arc;
 
 pub(crate) use combine::Combined;
 use decode::ConversionPlan;
-pub(crate) use decode::workspace_budget;
 use induced::InducedPlan;
 pub(crate) use panels::{Copies, Tiles, even_len};
 pub(crate) use passes::Passes;
+pub(crate) use workspace::workspace_budget;
 
 use crate::backend::{Backend, Candidate, Kernel, Operands};
 use crate::error::Result;

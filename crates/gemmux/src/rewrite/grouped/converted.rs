@@ -14,7 +14,7 @@ use crate::backend::{Address, Backend, Candidate, GroupedKernel, GroupedOperands
 use crate::error::{Result, error};
 use crate::format::{Combination, Conversion, Dequantisation};
 use crate::problem::{Alignment, Bias, Grouped, GroupedAxis, GroupedProduct, Groups, Matrix, Role};
-use crate::rewrite::decode::{PART_ALIGNMENT, with_workspace};
+use crate::rewrite::workspace::{part_ends, with_workspace};
 
 /// Panels start at multiples of this many columns, which keeps the alignment of C.
 const COLUMN_UNIT: usize = 8;
@@ -102,11 +102,7 @@ impl Converted {
         let a = (a * problem.input.size() * self.a_rows()).saturating_mul(problem.k());
         let bias = bias * self.groups.count * problem.n() * problem.input.accumulator().size();
         let (panel, ups) = (self.panel_bytes(self.panel_cols), self.product.up.iter().len());
-        let mut end = 0_usize;
-        [0, a, panel, ups * panel, bias, ups * bias].map(|bytes| {
-            end = end.saturating_add(bytes.div_ceil(PART_ALIGNMENT).saturating_mul(PART_ALIGNMENT));
-            end
-        })
+        part_ends([0, a, panel, ups * panel, bias, ups * bias])
     }
 
     /// The product of a panel with this many columns, as the kernel sees it.

@@ -16,8 +16,8 @@ use crate::problem::{
     Alignment, Epilogue, Grouped, GroupedAxis, GroupedProduct, Groups, Indices, Matrix, Problem,
     Routing,
 };
-use crate::rewrite::decode::{PART_ALIGNMENT, with_workspace};
 use crate::rewrite::multiply;
+use crate::rewrite::workspace::{PART_ALIGNMENT, with_workspace};
 use crate::tensor::zeroed_vec;
 
 pub(super) const NAME: &str = "loop";
@@ -317,9 +317,8 @@ impl GroupedKernel for Looped {
             }
             failure.into_inner().map_or_else(|| watch.outcome(), Err)
         };
-        Watch::with_current(|watch| match bytes {
-            0 => run(Address::NULL, watch),
-            _ => with_workspace(&*self.device, threads * bytes, &|workspace| run(workspace, watch)),
+        Watch::with_current(|watch| {
+            with_workspace(&*self.device, threads * bytes, &|workspace| run(workspace, watch))
         })
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use converted::Converted;
 use looped::Looped;
 
-use super::decode::workspace_budget;
+use super::workspace_budget;
 use crate::backend::{Backend, GroupedKernel};
 use crate::error::{Result, bail};
 use crate::problem::GroupedProduct;

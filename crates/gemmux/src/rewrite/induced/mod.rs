@@ -9,7 +9,6 @@ mod invariant;
 mod method;
 mod plan;
 
-use std::cell::Cell;
 use std::sync::Arc;
 
 use interleaved::Interleaved;
@@ -18,9 +17,10 @@ pub(super) use plan::InducedPlan;
 use plan::{MATRIX_AXES, ROLES};
 
 use super::Combined;
-use super::decode::{MIN_WORKSPACE_BYTES, pass_seconds, with_workspace};
+use super::decode::pass_seconds;
+use super::workspace::with_workspace_or_retry;
 use crate::backend::{Address, Backend, Candidate, Kernel, Operands};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::format::{Band, Combination, Factor};
 use crate::host::float::in_default_mode;
 use crate::problem::{Alignment, K_AXIS, M_AXIS, N_AXIS, Problem, Rest, Role};
@@ -94,25 +94,17 @@ impl InducedPlan {
         multiply: Multiply<'_>,
     ) -> Result<()> {
         let oriented = if self.choice.is_transposed { operands.transposed() } else { *operands };
-        let (bytes, has_started) = (self.workspace_offsets()[3], Cell::new(false));
-        let run = |workspace: Address<'_>| {
-            has_started.set(true);
-            // SAFETY: the caller's contract, and the workspace has the plan's size.
-            unsafe { self.run_tiles(device, &oriented, workspace, multiply) }
-        };
-        let outcome =
-            if bytes == 0 { run(Address::NULL) } else { with_workspace(device, bytes, &run) };
-        let is_short = |cause: &Error| cause.kind() == ErrorKind::OutOfMemory && !has_started.get();
-        if !outcome.as_ref().is_err_and(is_short) || bytes / 4 < MIN_WORKSPACE_BYTES {
-            return outcome;
-        }
-        // Nothing has been queued yet, so smaller tiles can still do all the work.
-        let smaller = Self { problem: self.problem.clone(), ..*self }.cut_to(bytes / 4);
-        match smaller.workspace_offsets()[3] < bytes {
-            // SAFETY: the caller's contract.
-            true => unsafe { smaller.run(device, operands, multiply) },
-            false => outcome,
-        }
+        let bytes = self.workspace_offsets()[3];
+        // SAFETY: the caller's contract, and the workspace has the plan's size.
+        let run = |it: Address<'_>| unsafe { self.run_tiles(device, &oriented, it, multiply) };
+        with_workspace_or_retry(device, bytes, &run, &|budget, refusal| {
+            let smaller = Self { problem: self.problem.clone(), ..*self }.cut_to(budget);
+            match smaller.workspace_offsets()[3] < bytes {
+                // SAFETY: the caller's contract.
+                true => unsafe { smaller.run(device, operands, multiply) },
+                false => Err(refusal),
+            }
+        })
     }
 
     /// # Safety

@@ -7,8 +7,8 @@ use crate::backend::Backend;
 use crate::problem::{
     Alignment, Domain, Epilogue, K_AXIS, M_AXIS, N_AXIS, Problem, Rest, Role, Space, Triangular,
 };
-use crate::rewrite::decode::{HOST_WORKSPACE_BYTES, PART_ALIGNMENT};
 use crate::rewrite::panels::MIN_SIDE;
+use crate::rewrite::workspace::{HOST_WORKSPACE_BYTES, part_ends};
 use crate::rewrite::{Tiles, even_len};
 use crate::tensor::{AXES, Region, Sizes, Strides};
 
@@ -145,9 +145,8 @@ impl InducedPlan {
 
     /// The offsets in the workspace of A, B and the sums. The last entry is the workspace's size.
     pub(super) fn workspace_offsets(&self) -> [usize; 4] {
-        let [a, b, c] = ROLES
-            .map(|role| self.stored(role, self.tiles.lens).bytes.next_multiple_of(PART_ALIGNMENT));
-        [0, a, a + b, a + b + c]
+        let [a, b, c] = ROLES.map(|role| self.stored(role, self.tiles.lens).bytes);
+        part_ends([0, a, b, c])
     }
 
     /// The real product of a tile, given the alignment of what it uses in place.
