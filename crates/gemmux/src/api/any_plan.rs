@@ -25,7 +25,7 @@ pub struct AnyPlan {
     specs: [Option<OperandSpec>; 4],
 }
 
-/// A `OperandSpec` is everything about an operand except its address.
+/// Everything about an operand except its address.
 struct OperandSpec {
     dtype: DType,
     layout: Layout,

@@ -111,14 +111,7 @@ pub(crate) trait Backend: Any + Send + Sync {
         source: Address<'_>,
         target: Address<'_>,
     ) -> Result<()> {
-        let (Address::Host(source), Address::Host(target)) = (source, target) else {
-            return Err(error!(
-                Unsupported,
-                "{} can't combine {} arrays",
-                self.info().name,
-                job.types[1]
-            ));
-        };
+        let [source, target] = on_host(self.info(), [source, target])?;
         // SAFETY: the caller's contract.
         unsafe { job.run_on_host(0..job.groups(), [source, target]) };
         Ok(())
@@ -135,14 +128,7 @@ pub(crate) trait Backend: Any + Send + Sync {
         source: Address<'_>,
         target: Address<'_>,
     ) -> Result<()> {
-        let (Address::Host(source), Address::Host(target)) = (source, target) else {
-            return Err(error!(
-                Unsupported,
-                "{} can't convert {}",
-                self.info().name,
-                conversion.source
-            ));
-        };
+        let [source, target] = on_host(self.info(), [source, target])?;
         // SAFETY: the caller's contract.
         unsafe { conversion.run_on_host(source, target) };
         Ok(())
@@ -159,14 +145,7 @@ pub(crate) trait Backend: Any + Send + Sync {
         source: Address<'_>,
         target: Address<'_>,
     ) -> Result<()> {
-        let (Address::Host(source), Address::Host(target)) = (source, target) else {
-            return Err(error!(
-                Unsupported,
-                "{} can't decode {}",
-                self.info().name,
-                job.source.format
-            ));
-        };
+        let [source, target] = on_host(self.info(), [source, target])?;
         // SAFETY: the caller's contract.
         unsafe { job.run_on_host(source, target) }
     }
@@ -228,6 +207,14 @@ pub(crate) trait Backend: Any + Send + Sync {
 
     /// Returns when all queued work is done, with the first failure in it.
     fn wait(&self) -> Result<()>;
+}
+
+/// The pointers for a pass that the device leaves to the host.
+fn on_host(device: &DeviceInfo, addresses: [Address<'_>; 2]) -> Result<[*mut u8; 2]> {
+    match addresses {
+        [Address::Host(source), Address::Host(target)] => Ok([source, target]),
+        _ => Err(error!(Unsupported, "{} can't convert arrays in its own memory", device.name)),
+    }
 }
 
 impl dyn Backend {

@@ -110,12 +110,8 @@ impl Profile {
 
     fn is_plausible(&self) -> bool {
         let link = self.link.iter().flat_map(|link| {
-            let staging_buffers = link.pinned_bytes_per_second.unwrap_or(1e9);
-            [
-                link.round_trip_seconds * 1e3,
-                link.queue_bytes_per_second / 1e9,
-                staging_buffers / 1e9,
-            ]
+            let pinned = link.pinned_bytes_per_second.unwrap_or(1e9);
+            [link.round_trip_seconds * 1e3, link.queue_bytes_per_second / 1e9, pinned / 1e9]
         });
         let mut ratios = self.classes.values().map(|tuned| tuned.slowdown).chain(link);
         ratios.all(|ratio| (1.0 / PLAUSIBLE..PLAUSIBLE).contains(&ratio))

@@ -132,8 +132,11 @@ impl IntegerProduct {
                 }
                 watch.outcome()
             };
-            let is_long = in_default_mode(|| self.cycles() >= super::work::CYCLES_PER_POLL);
-            if is_long { Watch::with_current(run) } else { run(Watch::NEVER) }
+            if cycles >= super::work::CYCLES_PER_POLL {
+                Watch::with_current(run)
+            } else {
+                run(Watch::NEVER)
+            }
         })?
     }
 }

@@ -22,14 +22,14 @@ use crate::problem::Batch;
 /// that is half of its cache.
 const SLAB_BYTES: [usize; 2] = [8 << 20, 32 << 20];
 
-/// The other operand is packed or read again for each slab, which fewer lines than this don't repay.
-const MIN_SLAB_LINES: usize = 256;
+/// The other operand is packed or read again for each slab, which takes this many rows or columns to repay.
+const MIN_SLAB_EXTENT: usize = 256;
 
 /// B is shared among at least this many threads.
 const MIN_THREADS_SHARING_B: usize = 4;
 
 /// One task packs this many rows of A, or about as many columns of B, in one block of KC terms.
-const TASK_LINES: usize = 2 * TRANSPOSING_MC;
+const TASK_EXTENT: usize = 2 * TRANSPOSING_MC;
 
 /// What a domain has packed, for some blocks of KC terms.
 #[derive(Clone, Copy)]
@@ -82,7 +82,7 @@ impl<'a> Slabs<'a> {
         // Products that are packed one after another must each be worth all the threads.
         let may_share_b = nest.packs_b()
             && work.threads >= MIN_THREADS_SHARING_B * work.products.len()
-            && work.products.first.m >= MIN_SLAB_LINES
+            && work.products.first.m >= MIN_SLAB_EXTENT
             && mask.is_none();
         if !(shares_a || may_share_b) || k == 0 || !may_share || nest.resumes_sums() {
             return None;
@@ -105,16 +105,16 @@ impl<'a> Slabs<'a> {
         } else {
             least
         };
-        let line_bytes =
+        let row_bytes =
             kernels.leading_dimension(kernels.steps(nest.kc)) * kernels.accumulator.size();
-        let (k_blocks, room) = (k.div_ceil(nest.kc), bytes / line_bytes);
+        let (k_blocks, room) = (k.div_ceil(nest.kc), bytes / row_bytes);
         // A cut through `k` repeats no packing, but only sums in C last from one slab to the next.
         let cuts_k = nest.sums == Sums::RawInC;
-        let max_lines = if cuts_k { room } else { room / k_blocks };
-        let wanted = Self::lines(&whole, shares);
+        let max_extent = if cuts_k { room } else { room / k_blocks };
+        let wanted = Self::extents(&whole, shares);
         let allowed =
-            [0, 1].map(|side| wanted[side].min(max_lines - wanted[1 - side].min(max_lines / 2)));
-        (0..2).all(|side| allowed[side] >= MIN_SLAB_LINES.min(wanted[side])).then(|| {
+            [0, 1].map(|side| wanted[side].min(max_extent - wanted[1 - side].min(max_extent / 2)));
+        (0..2).all(|side| allowed[side] >= MIN_SLAB_EXTENT.min(wanted[side])).then(|| {
             let sizes = [(0, m, kernels.mr), (1, n, kernels.nr)].map(|(side, len, unit)| {
                 even_block(
                     len,
@@ -122,14 +122,15 @@ impl<'a> Slabs<'a> {
                     unit,
                 )
             });
-            let lines = (sizes[0] * wanted[0]).div_ceil(m) + (sizes[1] * wanted[1]).div_ceil(n);
-            let slab_blocks = if cuts_k { even_block(k_blocks, room / lines, 1) } else { k_blocks };
+            let extent = (sizes[0] * wanted[0]).div_ceil(m) + (sizes[1] * wanted[1]).div_ceil(n);
+            let slab_blocks =
+                if cuts_k { even_block(k_blocks, room / extent, 1) } else { k_blocks };
             Self { nest, kernels, shares, sizes, slab_blocks }
         })
     }
 
     /// The most rows of A and columns of B that any domain packs.
-    fn lines(partition: &Partition, shares: [bool; 2]) -> [usize; 2] {
+    fn extents(partition: &Partition, shares: [bool; 2]) -> [usize; 2] {
         let lens = partition.blocks.iter().map(|it| [it.rows.len(), it.cols.len()]);
         [0, 1]
             .map(|side| lens.clone().map(|it| it[side]).max().filter(|_| shares[side]).unwrap_or(0))
@@ -163,10 +164,10 @@ impl<'a> Slabs<'a> {
         slabs: &(dyn Fn(usize) -> Packed + Sync),
     ) {
         let (Self { nest, kernels, shares, .. }, k_blocks) = (self, slabs(0).blocks);
-        let widths = [TASK_LINES, TASK_LINES.next_multiple_of(kernels.nr)];
+        let widths = [TASK_EXTENT, TASK_EXTENT.next_multiple_of(kernels.nr)];
         let counts = Vec::from_iter(partition.blocks.iter().map(|block| {
             [(0, &block.rows), (1, &block.cols)]
-                .map(|(side, lines)| usize::from(shares[side]) * lines.len().div_ceil(widths[side]))
+                .map(|(side, range)| usize::from(shares[side]) * range.len().div_ceil(widths[side]))
         }));
         let mut end = 0;
         let group_of = |(&[of_a, of_b], group): (&[usize; 2], &Group)| {
@@ -236,8 +237,8 @@ impl<'a> Slabs<'a> {
             (work.partition([1, rows.len(), cols.len()], &needs, cycles), rows, cols)
         }));
         let bytes_of = |partition: &Partition| {
-            self.slab(std::ptr::null_mut(), Self::lines(partition, self.shares), 0..0).block_stride
-                as usize
+            self.slab(std::ptr::null_mut(), Self::extents(partition, self.shares), 0..0)
+                .block_stride as usize
                 * slab_blocks
         };
         let of_slabs = |partition: &Partition| {
@@ -253,16 +254,16 @@ impl<'a> Slabs<'a> {
                 for (product, (partition, rows, cols)) in
                     products.iter().flat_map(|it| areas.iter().map(move |area| (it, area)))
                 {
-                    let (product, lines) = (
+                    let (product, extents) = (
                         product.part(rows.clone(), cols.clone()),
-                        Self::lines(partition, self.shares),
+                        Self::extents(partition, self.shares),
                     );
                     let starts = ThreadWorkspaces::new(start, bytes_of(partition));
                     for k_blocks in k_slabs() {
                         if context.watch.poll() {
                             return;
                         }
-                        let slabs = |nth| self.slab(starts.get(nth), lines, k_blocks.clone());
+                        let slabs = |nth| self.slab(starts.get(nth), extents, k_blocks.clone());
                         // SAFETY: the caller's contract holds, and the workspace has a slab for each block.
                         unsafe { self.pack(work, (&product, partition), &slabs) };
                         let area = Products::new(product, &single);

@@ -11,14 +11,12 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 pub use accelerate::Accelerate;
-use gemmux_microkernels::{
-    Epilogue, Float, Kernels, MAX_SME_SIDE, Panels, RawMatrix, SmeArgs, SmeKernel,
-};
+use gemmux_microkernels::{Float, Kernels, MAX_SME_SIDE, Panels, RawMatrix, SmeArgs, SmeKernel};
 
 use self::accelerate::is_pitched;
 use super::{
-    Blocked, Context, Layout, Loops, Product, Products, Result, Steps, SumOrder, Work, blocks,
-    cost, even_block, pack_a, run_epilogue,
+    Blocked, Context, Layout, Loops, Product, Products, Result, Steps, SumOrder, Work, add_to,
+    blocks, cost, even_block, pack_a, run_epilogue,
 };
 use crate::backend::cpu::pool;
 use crate::backend::cpu::triangle::{Mask, run_masked_epilogue};
@@ -167,8 +165,7 @@ impl MatrixUnit {
                 k,
             });
             if terms.start > 0 {
-                let copy = Epilogue::copy(sums, (m, n), buffers.totals);
-                run_epilogue(kernels, &Epilogue { beta: 1.0, ..copy });
+                add_to(kernels, buffers.totals, (m, n), sums);
             }
         }
     }
