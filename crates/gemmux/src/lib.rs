@@ -73,6 +73,7 @@ mod names;
 mod problem;
 mod rewrite;
 mod schedule;
+mod sort;
 mod sync;
 mod tensor;
 pub mod tune;

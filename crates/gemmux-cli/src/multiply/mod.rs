@@ -140,16 +140,16 @@ impl Job<'_> {
     /// Adds the change of flags with which A and B would have a product.
     fn with_advice(&self, cause: gemmux::Error, [a, b]: [Operand<'_>; 2]) -> anyhow::Error {
         let Method { transpose_a, transpose_b, .. } = self.arguments.method;
-        let changes = [(a, b.t(), 'b', transpose_b), (a.t(), b, 'a', transpose_a)];
-        let mut cures = Vec::from_iter(
-            changes.into_iter().filter(|it| AnyGemm::new(it.0, it.1).shape().is_ok()),
-        );
+        let mut changes = [(a, b.t(), 'b', transpose_b), (a.t(), b, 'a', transpose_a)];
         // A flag that was given is the likelier mistake.
-        cures.sort_by_key(|&(.., is_given)| !is_given);
+        if transpose_a && !transpose_b {
+            changes.reverse();
+        }
+        let cures = changes.iter().filter(|it| AnyGemm::new(it.0, it.1).shape().is_ok());
         let cure = |&(.., flag, is_given): &(_, _, char, bool)| {
             format!("{} --transpose-{flag}", if is_given { "drop" } else { "add" })
         };
-        match Vec::from_iter(cures.iter().map(cure)).join(", or ") {
+        match Vec::from_iter(cures.map(cure)).join(", or ") {
             advice if advice.is_empty() => cause.into(),
             advice => anyhow!("{cause}: {advice}"),
         }

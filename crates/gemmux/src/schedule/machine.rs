@@ -15,6 +15,7 @@ use crate::host::float::in_default_mode;
 use crate::host::fork::PerProcess;
 use crate::host::setting;
 use crate::problem::Problem;
+use crate::sort::sort_few;
 use crate::sync::lock;
 
 type Devices = Vec<Arc<dyn Backend>>;
@@ -142,7 +143,9 @@ impl Machine {
         let rank = self.host_choices.local_rank?;
         let mut peers: Vec<_> = gpus.iter().map(|gpu| gpu.info()).collect();
         peers.retain(|gpu| (gpu.backend(), gpu.kind) == (strongest.backend(), strongest.kind));
-        peers.sort_by_key(|gpu| (gpu.name.len(), &gpu.name));
+        sort_few(&mut peers, |one, other| {
+            (one.name.len(), &one.name) < (other.name.len(), &other.name)
+        });
         // A launcher may show each rank its own GPU only, or start more ranks than there are GPUs.
         Some(peers[rank % peers.len()].name.clone())
     }

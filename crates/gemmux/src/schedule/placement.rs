@@ -9,6 +9,7 @@ use super::{DeviceSet, Target};
 use crate::backend::{Backend, DeviceInfo};
 use crate::error::{Result, error};
 use crate::problem::{Offsets, Problem, Role, Space};
+use crate::sort::sort_few;
 use crate::tensor::Region;
 
 /// The time to load the GPUs' drivers and list their devices.
@@ -237,7 +238,7 @@ impl Request {
             let splits = counts.map(|count| self.split(&alike[..count]));
             options.extend(splits.filter(|split| split.is_possible() && split.is_split()));
         }
-        options.sort_by(|one, other| one.seconds.total_cmp(&other.seconds));
+        sort_few(&mut options, |one, other| one.seconds < other.seconds);
         options
     }
 

@@ -1,10 +1,9 @@
 //! Finds the host operands that need subnormal numbers, which `auto` keeps from a GPU that flushes them.
 
-use std::cmp::Reverse;
-
 use crate::backend::{Address, Operands};
 use crate::format::{DType, Float};
 use crate::problem::{Problem, Role};
+use crate::sort::sort_few;
 use crate::tensor::Layout;
 
 /// The biased exponent of an f32 that is 1, and of the smallest number of any narrower format but bf16.
@@ -24,7 +23,7 @@ unsafe fn smallest_exponent((origin, dtype, mut axes): Values<'_>) -> u32 {
     axes.iter_mut().for_each(|axis| axis.1 *= parts);
     axes.push((parts as usize, 1));
     axes.retain(|&(len, stride)| len != 1 && (stride != 0 || len == 0));
-    axes.sort_by_key(|axis| Reverse(axis.1.unsigned_abs()));
+    sort_few(&mut axes, |one, other| one.1.unsigned_abs() > other.1.unsigned_abs());
     let (mut len, step) = axes.pop().unwrap_or((1, 1));
     while let Some((outer, _)) = axes.pop_if(|outer| outer.1 == len as isize * step) {
         len *= outer;

@@ -32,6 +32,7 @@ use crate::backend::{Backend, Link};
 use crate::error::{Result, bail, error};
 use crate::problem::Problem;
 use crate::schedule::{DeviceSet, Tuned, check_support};
+use crate::sort::sort_few;
 
 /// Only the model's best-ranked kernels are tried, because each costs a compilation.
 const MAX_CANDIDATES: usize = 12;
@@ -209,6 +210,6 @@ fn time_per_run(device: &Device, mut run: impl FnMut() -> Result<()>) -> Result<
 }
 
 fn median(mut times: Vec<Duration>) -> Duration {
-    times.sort();
+    sort_few(&mut times, Duration::lt);
     times[times.len() / 2]
 }

@@ -1,6 +1,7 @@
 //! The part of a batch that one launch covers.
 
 use crate::problem::{Batch, BatchAxis, Offsets};
+use crate::sort::sort_few;
 
 /// A batch as two axes that a kernel walks, and a host loop over any others.
 ///
@@ -16,7 +17,7 @@ pub(crate) struct GridBatch {
 impl GridBatch {
     pub fn new(batch: &Batch) -> Self {
         let mut axes = batch.axes().to_vec();
-        axes.sort_by_key(|axis| std::cmp::Reverse(axis.len));
+        sort_few(&mut axes, |one, other| one.len > other.len);
         let mut longest_first = axes.into_iter();
         let mut next = || longest_first.next().unwrap_or(BatchAxis::SINGLE);
         Self { inner: next(), outer: next(), others: Batch::new(longest_first) }

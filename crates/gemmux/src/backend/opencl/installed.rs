@@ -8,6 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::backend::shader::vendor::Vendor;
+use crate::sort::sort_few;
 
 /// When `auto` loads a driver. Devices are numbered in this order, so that their numbers don't
 /// depend on whether the later drivers are loaded.
@@ -81,7 +82,7 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 fn named_in_folder(folder: &Path) -> Vec<PathBuf> {
     let mut files: Vec<_> = entries(folder).filter(|path| is_icd_file(path)).collect();
-    files.sort();
+    sort_few(&mut files, PathBuf::lt);
     files.iter().filter_map(|file| named_in(file)).collect()
 }
 

@@ -9,6 +9,7 @@ use crate::backend::ranking::{Catalogue, CostConstants};
 use crate::backend::shader::weights::Decoding;
 use crate::backend::shader::{Hardware, Method, Program, Units};
 use crate::problem::{Batch, BatchAxis, Grouped, GroupedAxis, Groups, Problem, Role};
+use crate::sort::sort_few;
 
 /// Each is compiled apart from its plain form, so there are only a few.
 const METHODS: [Method; 3] = [tile(128, 128, 8, 8), tile(32, 128, 8, 4), Method::Gemv { rows: 1 }];
@@ -98,7 +99,7 @@ impl Hardware {
             (plan, Candidate { name, seconds, workspace_bytes: 0, sum_order })
         };
         let mut plans = Vec::from_iter(plans.into_iter().map(described));
-        plans.sort_by(|one, other| one.1.seconds.total_cmp(&other.1.seconds));
+        sort_few(&mut plans, |one, other| one.1.seconds < other.1.seconds);
         plans
     }
 }
