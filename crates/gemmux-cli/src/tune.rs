@@ -8,7 +8,7 @@ use gemmux::{DType, Device, Workload};
 use serde_json::{Value, json};
 
 use crate::arguments::{Method, one_of};
-use crate::shape::{Shape, real_products};
+use crate::shape::Shape;
 use crate::units;
 
 const EXAMPLES: &str = "\
@@ -84,7 +84,7 @@ fn tune(
         let workload = shape.workload(dtype, &arguments.method);
         let found = tuner.measure(&workload).with_context(|| workload.to_string())?;
         tuner.save()?;
-        write_measurement(text, &workload, shape.operations() * real_products(dtype), &found)?;
+        write_measurement(text, &workload, shape.operations(), &found)?;
         for cause in found.trials.iter().filter_map(|trial| trial.time.as_ref().err()) {
             writeln!(io::stderr(), "{workload}: {cause}")?;
             *failures += 1;

@@ -105,6 +105,7 @@ impl Tuner {
     ///
     /// The result applies to products of the same type, precision, layout and alignment whose sizes
     /// are nearest to the same powers of two. Under a million operations, the model's choice stays.
+    /// For a complex type, it measures the real product of the same sizes.
     pub fn measure(&mut self, workload: &Workload) -> Result<Measurement> {
         let workload = &as_kernels_see_it(workload, &self.backend)?;
         let problem = workload.problem()?;
