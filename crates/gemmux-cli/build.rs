@@ -10,7 +10,11 @@ fn main() -> io::Result<()> {
     if env::var("TARGET").is_ok_and(|target| target.contains("-linux-gnu")) {
         let script = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("exports.map");
         fs::write(&script, EXPORTS)?;
-        for argument in ["-shared", &format!("-Wl,--version-script={}", script.display())] {
+        for argument in [
+            "-shared",
+            "-Wl,--entry=gemmux_preload_start",
+            &format!("-Wl,--version-script={}", script.display()),
+        ] {
             println!("cargo::rustc-link-arg-bin=gemmux-preload={argument}");
         }
     }

@@ -83,3 +83,10 @@ fn bench_reports_each_shape_and_type() {
     folder.fails("bench 0x1x1", &["size of 0"]);
     folder.fails("bench 100000000x100000000x1 --device cpu", &["can't allocate"]);
 }
+
+#[test]
+fn the_installed_library_says_what_it_is_for() {
+    let output = Folder::new().command(env!("CARGO_BIN_EXE_gemmux-preload")).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).ends_with("gemmux run -- COMMAND\n"));
+}
