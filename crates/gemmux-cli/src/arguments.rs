@@ -25,12 +25,17 @@ pub struct Place {
 
 impl Place {
     pub fn open(&self) -> Result<Device> {
-        let device = self.device.as_deref().map_or_else(Device::from_env, Device::open)?;
-        Ok(self
-            .memory_limit
-            .iter()
-            .try_fold(device, |it, size| it.with_memory_limit(size.as_u64()))?)
+        let device = open_device(self.device.as_deref())?;
+        Ok(match self.memory_limit {
+            Some(size) => device.with_memory_limit(size.as_u64())?,
+            None => device,
+        })
     }
+}
+
+/// The named device, or else what `GEMMUX_DEVICE` names.
+pub fn open_device(name: Option<&str>) -> gemmux::Result<Device> {
+    name.map_or_else(Device::from_env, Device::open)
 }
 
 /// How A and B are stored and multiplied.

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
-use gemmux::{DType, Device, DeviceInfo, DeviceUsage};
+use gemmux::{DType, Device, DeviceInfo, DeviceUsage, Inventory};
 use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
 
@@ -29,9 +29,7 @@ pub fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
     let auto = Vec::from_iter(Device::open("auto")?.members().iter().map(Device::to_string));
     if arguments.json {
         let devices = Value::from_iter(devices.iter().map(|(info, usage)| to_json(info, usage)));
-        let absent =
-            inventory.absent.iter().map(|it| json!({ "name": it.name, "reason": it.reason }));
-        let absent = Value::from_iter(absent);
+        let absent = absent_as_json(&inventory);
         writeln!(out, "{:#}", json!({ "devices": devices, "absent": absent, "auto": auto }))?;
         return Ok(());
     }
@@ -90,6 +88,10 @@ fn to_json(info: &DeviceInfo, usage: &DeviceUsage) -> Value {
     device["used_memory_bytes"] = usage.used_memory_bytes.into();
     device["busy_percent"] = usage.busy_percent.into();
     device
+}
+
+pub fn absent_as_json(inventory: &Inventory) -> Value {
+    inventory.absent.iter().map(|it| json!({ "name": it.name, "reason": it.reason })).collect()
 }
 
 pub fn facts_as_json(info: &DeviceInfo) -> Value {

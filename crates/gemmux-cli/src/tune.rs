@@ -7,7 +7,7 @@ use gemmux::tune::{LinkMeasurement, Measurement, Tuner};
 use gemmux::{DType, Device, Workload};
 use serde_json::{Value, json};
 
-use crate::arguments::{Method, one_of};
+use crate::arguments::{Method, one_of, open_device};
 use crate::shape::Shape;
 use crate::units;
 
@@ -42,8 +42,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
-    let devices =
-        arguments.device.as_deref().map_or_else(Device::from_env, Device::open)?.members();
+    let devices = open_device(arguments.device.as_deref())?.members();
     let mut silence = io::sink();
     let text: &mut dyn Write = if arguments.json { &mut silence } else { out };
     let (mut reports, mut failures) = (Vec::new(), 0);

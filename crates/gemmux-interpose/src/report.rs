@@ -51,6 +51,13 @@ impl Counts {
         MmapRaw::map_raw(file).map(Self)
     }
 
+    /// The counts of the `gemmux run --report` that this process runs under. A process that outlives
+    /// that command finds no file, and has nobody to report to.
+    pub fn inherited() -> Option<Self> {
+        let file = File::options().read(true).write(true).open(std::env::var_os(VARIABLE)?);
+        Self::map(&file.ok()?).ok()
+    }
+
     fn slots(&self) -> &[Slot] {
         // SAFETY: the map is aligned and this long, and any bytes are valid atomic integers.
         unsafe { slice::from_raw_parts(self.0.as_ptr().cast(), SLOTS) }

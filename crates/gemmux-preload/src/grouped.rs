@@ -99,7 +99,7 @@ impl Group<'_> {
 /// The steps are in elements.
 fn even_stride(addresses: &[usize], dtype: DType) -> Option<isize> {
     let mut steps = addresses.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]).cast_signed());
-    let (step, size) = (steps.next().unwrap_or(0), dtype.bits() as isize / 8);
+    let (step, size) = (steps.next().unwrap_or(0), dtype.size() as isize);
     (step % size == 0 && steps.all(|other| other == step)).then_some(step / size)
 }
 

@@ -1,10 +1,9 @@
 //! The options of `gemmux run`, which reach every process through its environment.
 
 use std::env;
-use std::fs::File;
 
 use gemmux::{Precision, drop_in};
-use gemmux_interpose::report::{self, Counts};
+use gemmux_interpose::report::Counts;
 use gemmux_interpose::start_logging;
 use once_cell::race::OnceBox;
 
@@ -24,14 +23,11 @@ pub fn settings() -> &'static Settings {
         start_logging();
         let is = |name, value: &str| env::var_os(name).is_some_and(|it| it == value);
         let precision = env::var("GEMMUX_RUN_PRECISION").ok().and_then(|name| name.parse().ok());
-        // A process that outlives the command finds no file, and has nobody to report to.
-        let open = |path| File::options().read(true).write(true).open(path).ok();
-        let file = env::var_os(report::VARIABLE).and_then(open);
         Box::new(Settings {
             precision: precision.unwrap_or_default(),
             takes_all: is("GEMMUX_RUN_TAKE_ALL", "1") || drop_in::is_invariant(),
             forbids_tf32: is("NVIDIA_TF32_OVERRIDE", "0"),
-            counts: file.and_then(|file| Counts::map(&file).ok()),
+            counts: Counts::inherited(),
         })
     })
 }

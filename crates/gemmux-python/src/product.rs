@@ -30,6 +30,20 @@ pub struct Options {
 }
 
 impl Options {
+    /// The options of `C = A * B`.
+    pub fn plain(is_invariant: bool) -> Self {
+        let (alpha, beta, precision) = (Complex64::ONE, Complex64::ZERO, Precision::Accurate);
+        Self {
+            alpha,
+            beta,
+            activation: None,
+            device: None,
+            precision,
+            triangle: None,
+            is_invariant,
+        }
+    }
+
     pub fn parse(tuple: &Bound<'_, PyAny>) -> PyResult<Self> {
         type Name = Option<PyBackedStr>;
         type Number<'py> = Bound<'py, PyAny>;

@@ -37,10 +37,6 @@ impl Strided {
         self.shape.contains(&0)
     }
 
-    pub fn element_bytes(&self) -> usize {
-        self.dtype.size()
-    }
-
     /// Fails if the elements can't be at `origin`.
     pub fn check_origin(&self, role: &str) -> PyResult<()> {
         if self.origin == 0 && !self.is_empty() {
@@ -60,9 +56,9 @@ impl Strided {
     }
 
     fn span(&self) -> Range<usize> {
-        let mut span = self.origin..self.origin + self.element_bytes();
+        let mut span = self.origin..self.origin + self.dtype.size();
         for (&len, &stride) in self.shape.iter().zip(&self.strides) {
-            let bytes = len.saturating_sub(1) * stride.unsigned_abs() * self.element_bytes();
+            let bytes = len.saturating_sub(1) * stride.unsigned_abs() * self.dtype.size();
             if stride < 0 {
                 span.start -= bytes;
             } else {

@@ -61,8 +61,7 @@ impl<'a> Output<'a> {
         fill: Fill<'_>,
     ) -> Result<Option<File>> {
         let mut draft = Draft::new(target)?;
-        let bytes =
-            (shape.iter().product::<usize>() as u64).saturating_mul(dtype.bits() as u64 / 8);
+        let bytes = (shape.iter().product::<usize>() as u64).saturating_mul(dtype.size() as u64);
         let free = fs4::available_space(target.folder())?;
         let (needed, has) = (HumanBytes(bytes), HumanBytes(free));
         ensure!(bytes <= free, "the result needs {needed}, and its disk has {has} free");

@@ -18,8 +18,6 @@ pub struct ReportFile<'a> {
 
 impl<'a> ReportFile<'a> {
     pub fn create(path: &'a Path) -> Result<Self> {
-        let absent = gemmux::devices().absent;
-        let absent = absent.iter().map(|it| json!({ "name": it.name, "reason": it.reason }));
         let contents = json!({
             "gemmux": env!("CARGO_PKG_VERSION"),
             "system": std::env::consts::OS,
@@ -27,7 +25,7 @@ impl<'a> ReportFile<'a> {
             "debug_build": cfg!(debug_assertions),
             "threads": gemmux::num_threads(),
             "unfinished": null,
-            "absent": Value::from_iter(absent),
+            "absent": crate::devices::absent_as_json(&gemmux::devices()),
             "devices": [],
         });
         let file = Self { path, contents };

@@ -13,6 +13,7 @@ use super::inherited::Signals;
 use super::report::Report;
 use super::supervise::{Supervisor, end_like};
 use super::{Arguments, library};
+use crate::arguments::open_device;
 
 const PRECISION: &str = "GEMMUX_RUN_PRECISION";
 const TAKE_ALL: &str = "GEMMUX_RUN_TAKE_ALL";
@@ -60,7 +61,7 @@ fn command(arguments: &Arguments, folder: Option<&Path>) -> Result<Command> {
 
 /// The library can't report a bad setting to the program, so one is refused here.
 fn check_settings(arguments: &Arguments) -> Result<()> {
-    arguments.device.as_deref().map_or_else(Device::from_env, Device::open)?;
+    open_device(arguments.device.as_deref())?;
     // A named GPU doesn't read the CPU's settings, but its fallback will.
     Device::open("cpu")?;
     let inherited = env::var_os(PRECISION).filter(|name| !name.is_empty());

@@ -1,11 +1,10 @@
 //! The table of `--report`.
 
 use std::cmp::Reverse;
-use std::fs::File;
+use std::io;
 use std::path::Path;
-use std::{env, io};
 
-use gemmux_interpose::report::{Counts, Row, TAKEN, VARIABLE};
+use gemmux_interpose::report::{Counts, Row, TAKEN};
 use tempfile::NamedTempFile;
 
 use crate::escape::escaped;
@@ -33,8 +32,7 @@ impl Report {
     /// Removes the file, adds its counts to those of an outer `gemmux run`, and returns the text.
     pub fn finish(self) -> String {
         let rows = self.counts.rows();
-        let open = |path| File::options().read(true).write(true).open(path).ok();
-        if let Some(Ok(outer)) = env::var_os(VARIABLE).and_then(open).as_ref().map(Counts::map) {
+        if let Some(outer) = Counts::inherited() {
             for Row { label, calls, multiply_adds } in &rows {
                 outer.add_calls(label.each_ref().map(String::as_str), *calls, *multiply_adds);
             }

@@ -100,6 +100,6 @@ impl Gemv {
 fn column(vector: Operand, len: usize, dtype: DType) -> Matrices {
     let increment = vector.leading as isize;
     let elements = len.saturating_sub(1).wrapping_mul(increment.min(0).unsigned_abs());
-    let origin = vector.origin.wrapping_add(elements.wrapping_mul(dtype.bits() / 8));
+    let origin = vector.origin.wrapping_add(elements.wrapping_mul(dtype.size()));
     Matrices::new(origin, [1, len], increment, Operation::default()).transposed()
 }

@@ -184,7 +184,7 @@ impl Planned {
         }
         let span = |Matrices { shape: [_, rows, cols], strides: [_, down, across], .. }| {
             let [down, across] = [down, across].map(|stride| usize::try_from(stride).ok());
-            Some(((rows - 1) * down? + (cols - 1) * across? + 1) * (product.input.bits() / 8))
+            Some(((rows - 1) * down? + (cols - 1) * across? + 1) * product.input.size())
         };
         let spans = [span(product.a)?, span(product.b)?, span(product.c)?];
         // SAFETY: the caller's contract.

@@ -14,7 +14,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use gemmux::drop_in::{self, Reason};
-use gemmux::{Complex64, CudaAllocator, DType, Device, Precision};
+use gemmux::{Complex64, DType, Device, Precision};
 use gemmux_interpose::{Learnt, Memory, Product, Site};
 
 use self::torch::{Torch, TorchAllocator};
@@ -168,10 +168,7 @@ unsafe fn device_of(
     let device = unsafe {
         match allocator {
             None => Device::from_cuda_stream(ordinal, stream),
-            Some(allocator) => {
-                let allocator: Arc<dyn CudaAllocator> = allocator;
-                Device::from_cuda_stream_with_allocator(ordinal, stream, allocator)
-            }
+            Some(allocator) => Device::from_cuda_stream_with_allocator(ordinal, stream, allocator),
         }
     }?;
     _ = LAST.try_with(|last| last.replace(Some((key, device.clone()))));

@@ -241,15 +241,12 @@ impl<'py> Call<'_, 'py> {
                 (true, Backend::Cuda) => Activation::GeluTanh,
             });
         }
-        let is_invariant = self.peer.is_invariant();
         Ok(Options {
             alpha,
             beta,
             activation,
-            device: None,
             precision,
-            triangle: None,
-            is_invariant,
+            ..Options::plain(self.peer.is_invariant())
         })
     }
 

@@ -1,6 +1,6 @@
 //! One call of `_grouped_mm`, as a product of gemmux's.
 
-use gemmux::{Complex64, DType, Precision};
+use gemmux::DType;
 use pyo3::prelude::*;
 
 use super::call::{Backend, Call};
@@ -56,15 +56,7 @@ impl<'py> Call<'_, 'py> {
         let (result, c) = self.api.empty(a, (dtype, gpu), &shape).map_err(Exit::Raise)?;
         let arrays = [Some(x), Some(w), Some(ends), None, None, None, None, None, Some(c)];
         let product = Grouped(arrays.map(|array| array.map(Input::Array)));
-        let options = Options {
-            alpha: Complex64::ONE,
-            beta: Complex64::ZERO,
-            activation: None,
-            device: None,
-            precision: Precision::Accurate,
-            triangle: None,
-            is_invariant: self.peer.is_invariant(),
-        };
+        let options = Options::plain(self.peer.is_invariant());
         // SAFETY: the tensors were checked to have their elements there, the dispatcher keeps them
         // alive, and PyTorch reuses their memory only in the order of its stream.
         let attempt = |place: Place<'_>| unsafe { product.attempt(py, (&options, None), place) };

@@ -115,8 +115,7 @@ impl Peer {
 
     /// Whether gemmux's grouped kernels beat PyTorch's on this GPU.
     pub fn grouped_on_gpu(&self, gpu: usize) -> Result<(), Reason> {
-        let device = Device::open(&format!("cuda:{gpu}")).map_err(|_| Reason::Failed)?;
-        let is_measured = device.info().is_some_and(drop_in::is_measured);
+        let is_measured = open_gpu(gpu)?.info().is_some_and(drop_in::is_measured);
         require(is_measured || self.is_invariant(), Reason::Rule(drop_in::Reason::UnmeasuredGpu))
     }
 
@@ -139,6 +138,10 @@ impl Peer {
     }
 }
 
+fn open_gpu(ordinal: usize) -> Result<Device, Reason> {
+    Device::open(&format!("cuda:{ordinal}")).map_err(|_| Reason::Failed)
+}
+
 /// The CPU, and the default device.
 fn devices() -> Result<&'static (Device, Device), Reason> {
     static DEVICES: OnceBox<Option<(Device, Device)>> = OnceBox::new();
@@ -154,12 +157,12 @@ pub fn on_gpu(
     out: Option<&Strided>,
     sizes: Sizes,
 ) -> Result<(), Reason> {
-    let is_result_aligned = (sizes.n * a.element_bytes()).is_multiple_of(ROW_ALIGNMENT);
+    let is_result_aligned = (sizes.n * a.dtype.size()).is_multiple_of(ROW_ALIGNMENT);
     let is_aligned = has_aligned_rows(a)
         && has_aligned_rows(b)
         && out.map_or(is_result_aligned, has_aligned_rows);
     drop_in::on_hopper(workload, is_aligned).map_err(Reason::Rule)?;
-    let device = Device::open(&format!("cuda:{gpu}")).map_err(|_| Reason::Failed)?;
+    let device = open_gpu(gpu)?;
     drop_in::on_gpu(workload, is_aligned, device.info().ok_or(Reason::Failed)?)
         .map_err(Reason::Rule)
 }
@@ -168,7 +171,7 @@ pub fn has_aligned_rows(array: &Strided) -> bool {
     let axes = array.shape.iter().zip(&array.strides);
     let steps = axes.filter(|&(&len, &stride)| len > 1 && stride != 1);
     let bits = steps
-        .fold(array.origin, |bits, (_, &stride)| bits | (stride as usize * array.element_bytes()));
+        .fold(array.origin, |bits, (_, &stride)| bits | (stride as usize * array.dtype.size()));
     bits.is_multiple_of(ROW_ALIGNMENT)
 }
 

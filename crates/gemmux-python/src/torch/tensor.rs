@@ -82,7 +82,7 @@ impl Api {
     pub fn locate(&self, role: &str, tensor: &Tensor<'_>, layout: &mut Strided) -> PyResult<()> {
         let axes = layout.shape.iter().copied().zip(layout.strides.iter().copied());
         let held = self.storage_bytes(tensor).map_err(|_| no_data(role))?;
-        if held < reach(tensor, axes)?.saturating_mul(layout.element_bytes()) {
+        if held < reach(tensor, axes)?.saturating_mul(layout.dtype.size()) {
             return Err(no_data(role));
         }
         layout.origin = address(tensor)?;
