@@ -1,8 +1,8 @@
 //! The entry to scheduling: [`run_once`] runs a call at once, and a [`Job`] prepares it for many
 //! runs.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, ptr};
 
 use super::compiled::CompiledAssignment;
 use super::placement::is_always_for_the_cpu;
@@ -76,7 +76,7 @@ impl Job {
         let cpu = target.machine.cpu().ok();
         let only_kernel = placed.as_ref().and_then(CompiledPlacement::only_kernel);
         let on_cpu =
-            only_kernel.filter(|(device, _)| cpu.is_some_and(|cpu| Arc::ptr_eq(cpu, device)));
+            only_kernel.filter(|&(device, _)| cpu.is_some_and(|cpu| ptr::addr_eq(&**cpu, device)));
         let cpu_kernel = on_cpu.map(|(_, kernel)| Arc::clone(kernel));
         let is_aliased = call.a.origin.is(call.b.origin);
         let when_aliased = problem.triangle_if_aliased(call.options.complex_alpha());
@@ -177,7 +177,7 @@ impl Job {
             }
             match placed.only_kernel() {
                 Some((device, kernel)) => {
-                    registry::check_process(&**device)?;
+                    registry::check_process(device)?;
                     in_default_mode(|| kernel.run(&operands))
                 }
                 None => placed.run(&operands),

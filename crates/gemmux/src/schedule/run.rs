@@ -114,10 +114,10 @@ impl CompiledPlacement {
     }
 
     /// The kernel and its device, if running that kernel in place is the whole product.
-    pub fn only_kernel(&self) -> Option<(&Arc<dyn Backend>, &Arc<dyn Kernel>)> {
+    pub fn only_kernel(&self) -> Option<(&dyn Backend, &Arc<dyn Kernel>)> {
         let [only] = &self.compiled[..] else { return None };
         let is_whole = only.assignment.problem.triangle == self.request.problem.triangle;
-        Some((&only.assignment.device, only.only_kernel().filter(|_| is_whole)?))
+        Some((&*only.assignment.device, only.only_kernel().filter(|_| is_whole)?))
     }
 
     /// # Safety

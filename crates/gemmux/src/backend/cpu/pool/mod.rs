@@ -24,11 +24,11 @@ use crate::host::interrupt::Watch;
 type Job<'a> = &'a (dyn Fn(usize, &dyn Fn() -> bool) + Sync);
 
 /// Does one task, given the thread's number and the task's.
-type RunTask<'a> = &'a (dyn Fn(usize, usize) + Sync);
+type TaskBody<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 /// Calls `work(thread, task)` for each task. No two calls at once have the same `thread`, which is
 /// below `threads`. The caller polls `watch` while it waits for the others.
-pub(super) fn run(threads: usize, tasks: usize, watch: Watch<'_>, work: RunTask<'_>) {
+pub(super) fn run(threads: usize, tasks: usize, watch: Watch<'_>, work: TaskBody<'_>) {
     match threads.min(tasks) {
         ..=1 => (0..tasks).take_while(|_| !watch.is_raised()).for_each(|task| work(0, task)),
         threads => {
@@ -39,7 +39,7 @@ pub(super) fn run(threads: usize, tasks: usize, watch: Watch<'_>, work: RunTask<
 }
 
 /// As [`run`], where each group's tasks go first to the threads in its domain of the [`Topology`].
-pub(super) fn run_in_groups(groups: &[Group], watch: Watch<'_>, work: RunTask<'_>) {
+pub(super) fn run_in_groups(groups: &[Group], watch: Watch<'_>, work: TaskBody<'_>) {
     let (threads, queues) = (groups.iter().map(|it| it.threads).sum(), Queues::new(groups));
     let take_tasks = |thread, may_go_on: &dyn Fn() -> bool| {
         let domain = if groups.len() > 1 { Topology::get().of_this_thread() } else { 0 };
