@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::cases::grouped::{BUDGET_BYTES, Entry};
-use super::trial::{Fault, Outcome, SharedDevice};
+use super::trial::{Fault, Outcome, SharedDevice, require_unchanged_inputs};
 use crate::backend::fixture::{Allocator, GroupedCase, GroupedFixture};
 use crate::backend::{Backend, GroupedKernel};
 use crate::error::{ErrorKind, Result};
@@ -88,10 +88,7 @@ impl<'a> SharedDevice<'a> {
                     return Err(Fault::Kernel(fault));
                 }
             }
-            match fixture.plain.repair_inputs()? {
-                true => Err(Fault::Kernel("it wrote to the buffer of an input".into())),
-                false => Ok(()),
-            }
+            require_unchanged_inputs(&mut fixture.plain)
         })
     }
 

@@ -221,7 +221,7 @@ fn select_grouped(
     filter: &Filter,
 ) -> Result<(Vec<GroupedTrial>, Vec<String>)> {
     let (mut trials, mut names, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
-    let mut random = Random::new(0, 0);
+    let (mut faulty, mut random) = (Vec::new(), Random::new(0, 0));
     for entry in cases::grouped::all() {
         let mut kernels = entry.kernels(backend)?;
         names.extend(Vec::from_iter(kernels.iter().filter(|it| !names.contains(*it)).cloned()));
@@ -242,10 +242,11 @@ fn select_grouped(
             seen.insert((name.clone(), case.a.dtype, case.group)) || (is_drawn && has_turn)
         });
         if !kernels.is_empty() {
-            trials.push(GroupedTrial { entry, kernels });
+            let list = if entry.grouped.is_faulty { &mut faulty } else { &mut trials };
+            list.push(GroupedTrial { entry, kernels });
         }
     }
-    trials.sort_by_key(|trial| trial.entry.grouped.is_faulty);
+    trials.append(&mut faulty);
     Ok((trials, names))
 }
 

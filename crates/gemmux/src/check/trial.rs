@@ -6,9 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use super::cases::{PANEL_BUDGET_BYTES, PANELS};
 use super::selection::Trial;
+use crate::api::AnyTensor;
 use crate::backend::fixture::{Allocator, Case, Fixture};
 use crate::backend::{Backend, Operands};
 use crate::error::{Error, Result};
+use crate::format::DType;
 use crate::rewrite;
 use crate::sync::lock;
 
@@ -40,6 +42,20 @@ impl From<Error> for Fault {
 
 /// A kernel's name, and what went wrong in its run if anything did.
 pub(super) type Outcome<'a> = (&'a str, Option<String>);
+
+/// A copy of the bytes, aligned for their type.
+pub(super) fn tensor_of(dtype: DType, bytes: &[u8]) -> Result<AnyTensor> {
+    let mut tensor = AnyTensor::zeros(dtype, [bytes.len() / dtype.size()])?;
+    tensor.as_bytes_mut()?.copy_from_slice(bytes);
+    Ok(tensor)
+}
+
+pub(super) fn require_unchanged_inputs(fixture: &mut Fixture<'_>) -> Result<(), Fault> {
+    match fixture.repair_inputs()? {
+        true => Err(Fault::Kernel("it wrote to the buffer of an input".into())),
+        false => Ok(()),
+    }
+}
 
 impl<'a> SharedDevice<'a> {
     pub fn new(backend: &'a Arc<dyn Backend>) -> Self {
@@ -145,10 +161,7 @@ impl<'a> SharedDevice<'a> {
                 return Err(Fault::Kernel(fixture.describe_difference(&first, &second)));
             }
         }
-        match fixture.repair_inputs()? {
-            true => Err(Fault::Kernel("it wrote to the buffer of an input".into())),
-            false => Ok(()),
-        }
+        require_unchanged_inputs(fixture)
     }
 
     /// Calls `launch`, and waits for the work that it queues.

@@ -11,8 +11,13 @@ mod regimes;
 
 use std::collections::HashMap;
 
+use gemmux_quantised::{Encoding, WeightFormat};
+
 use crate::backend::fixture::Case;
 use crate::format::{DType, Float};
+
+/// One of [`Encoding::examples`]: a format, its encoding, and whether its columns are permuted.
+pub(super) type Example = (WeightFormat, Encoding, bool);
 
 /// Products of thousands of tiles.
 pub(super) const LARGE: &str = "large";

@@ -3,13 +3,11 @@
 use gemmux_quantised::{Codes, Encoding, UNIT, WeightFormat};
 
 use super::builder::{DENSE, Formats, Shape, Spacings, Variant, any_spacings, single};
-use super::{LARGE, PANELS, QUANTISED, Suite};
+use super::{Example, LARGE, PANELS, QUANTISED, Suite};
 use crate::backend::fixture::Values::{List, OneHot, Uniform};
 use crate::backend::fixture::{Case, OperandSpec, Random, Values};
 use crate::format::DType;
 use crate::problem::Precision;
-
-type Example = (WeightFormat, Encoding, bool);
 
 /// Activations that `fast` keeps when it rounds them to 8 bits, because each run has a largest
 /// magnitude of 127. So the usual bound applies.

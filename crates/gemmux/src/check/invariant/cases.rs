@@ -4,6 +4,7 @@ use std::fmt;
 
 use gemmux_quantised::{Codes, Encoding, WeightFormat};
 
+use crate::check::cases::Example;
 use crate::format::{DType, Float};
 use crate::problem::{Activation, Options, Precision};
 
@@ -22,8 +23,8 @@ pub(super) enum Right {
     ByRows(DType),
     ByColumns(DType),
     Packed(Float),
-    /// One of [`Encoding::examples`].
-    Quantised((WeightFormat, Encoding, bool)),
+
+    Quantised(Example),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,8 +84,7 @@ impl Case {
         [if self.a_format.is_some() { DType::F32 } else { self.a }, self.b_type(), self.c]
     }
 
-    /// The weights' format and encoding, and whether they are permuted.
-    pub fn weights(&self) -> Option<(WeightFormat, Encoding, bool)> {
+    pub fn weights(&self) -> Option<Example> {
         if let Right::Quantised(example) = self.b { Some(example) } else { None }
     }
 

@@ -9,6 +9,7 @@ use super::cases::{Case, Right};
 use crate::api::{AnyOperand, AnyTensor, Device, Quantised};
 use crate::backend::fixture::Random;
 use crate::backend::{Backend, PackedMatrix};
+use crate::check::trial::tensor_of;
 use crate::error::Result;
 use crate::format::DType;
 use crate::problem::Matrix;
@@ -98,12 +99,6 @@ fn random(random: &mut Random, dtype: DType, len: usize, scale: impl Fn(usize) -
         }
     }
     bytes
-}
-
-fn tensor_of(dtype: DType, bytes: &[u8]) -> Result<AnyTensor> {
-    let mut tensor = AnyTensor::zeros(dtype, [bytes.len() / dtype.size()])?;
-    tensor.as_bytes_mut()?.copy_from_slice(bytes);
-    Ok(tensor)
 }
 
 impl<'a> Operands<'a> {

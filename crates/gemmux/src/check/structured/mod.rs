@@ -9,9 +9,11 @@ use std::sync::Arc;
 pub(super) use cases::{Case, all};
 use reference::Reference;
 
-use crate::api::{AnyTensor, Device};
+use super::trial::tensor_of;
+use crate::api::Device;
 use crate::backend::{Address, Backend};
 use crate::error::Result;
+use crate::format::DType;
 use crate::problem::Alignment;
 use crate::rewrite;
 use crate::schedule::{Array, Call};
@@ -81,9 +83,7 @@ impl Case {
         let (reference, mut known_good) = (Reference::new(self, &buffers), Vec::new());
         let run = |name: &str| -> Result<Vec<u8>> {
             let upload = |bytes: &Vec<u8>| {
-                let mut tensor = AnyTensor::zeros(crate::DType::U8, [bytes.len()])?;
-                tensor.as_bytes_mut()?.copy_from_slice(bytes);
-                Device::of(device).upload_any(tensor.view())
+                Device::of(device).upload_any(tensor_of(DType::U8, bytes)?.view())
             };
             let mut tensors = buffers.iter().map(upload).collect::<Result<Vec<_>>>()?;
             let starts = Vec::from_iter(tensors.iter_mut().map(|it| it.view_mut().array.origin));

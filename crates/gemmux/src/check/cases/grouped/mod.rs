@@ -3,8 +3,9 @@
 mod recipe;
 
 use gemmux_quantised::{Codes, Encoding, WeightFormat};
-use recipe::{Example, Form, Recipe};
+use recipe::{Form, Recipe};
 
+use super::Example;
 use super::builder::{ALIGNED, Formats, ODD, Spacing, any_spacings, place};
 use crate::backend::fixture::{GroupedCase, OperandSpec, Random, Values};
 use crate::format::{DType, Float};

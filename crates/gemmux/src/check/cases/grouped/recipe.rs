@@ -1,13 +1,10 @@
 //! The choices that a grouped or gated case is built from.
 
-use gemmux_quantised::{Encoding, WeightFormat};
-
 use crate::backend::fixture::{Case, GroupedCase, IndexSpec, OperandSpec, Random, Values};
+use crate::check::cases::Example;
 use crate::check::cases::builder::{DENSE, Formats, Spacings, place};
 use crate::format::DType;
 use crate::problem::{Activation, Precision};
-
-pub(super) type Example = (WeightFormat, Encoding, bool);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
