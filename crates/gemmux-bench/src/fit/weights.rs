@@ -138,7 +138,10 @@ pub fn measure(options: &Options) -> Result<bool> {
                 for (kernel, seconds) in sweep(&gpu, options, &layer, &activations, mode)? {
                     match seconds {
                         Ok(seconds) => times.push((kernel, seconds)),
-                        Err(cause) => is_right = report(&shape, types, &kernel, &cause),
+                        Err(cause) => {
+                            println!("{types} {shape}: {kernel} failed: {cause:#}");
+                            is_right = false;
+                        }
                     }
                 }
                 let best = times.iter().min_by(|a, b| a.1.total_cmp(&b.1));
@@ -159,11 +162,6 @@ pub fn measure(options: &Options) -> Result<bool> {
         }
     }
     Ok(is_right)
-}
-
-fn report(shape: &str, types: &str, kernel: &str, cause: &anyhow::Error) -> bool {
-    println!("{types} {shape}: {kernel} failed: {cause:#}");
-    false
 }
 
 /// Each candidate's time, in the order of their ranks.

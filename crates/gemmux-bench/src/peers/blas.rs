@@ -16,7 +16,7 @@ use crate::measure::message::Message;
 pub const SHORT_SPINS: [(&str, &str); 2] =
     [("OPENBLAS_THREAD_TIMEOUT", "22"), ("KMP_BLOCKTIME", "2")];
 
-const ROW_MAJOR: c_int = 101;
+pub(super) const ROW_MAJOR: c_int = 101;
 const LOWER: c_int = 122;
 
 /// Each peer's file names. MKL makes its symbols global, so it comes after the others are bound:
@@ -50,7 +50,8 @@ type GemmBatch<T> = unsafe extern "C" fn(
     &T, *const *const T, &c_int, *const *const T, &c_int, &T, *const *mut T, &c_int, c_int, &c_int,
 );
 
-fn operation(transposed: bool) -> c_int {
+/// CLBlast numbers its layouts and transpositions as CBLAS does.
+pub(super) fn operation(transposed: bool) -> c_int {
     if transposed { 112 } else { 111 }
 }
 

@@ -13,14 +13,13 @@ use opencl3::device::{CL_DEVICE_TYPE_ALL, Device};
 use opencl3::memory::{Buffer, CL_MEM_READ_WRITE, ClMem};
 use opencl3::types::{CL_BLOCKING, cl_command_queue, cl_event, cl_mem};
 
+use super::blas::{ROW_MAJOR, operation};
 use super::library::Library;
 use crate::fixtures::queue::{self, largest, placement};
 use crate::input::data::{Placement, decoded};
 use crate::input::settings::Case;
 use crate::input::shape::MatrixVector;
 use crate::measure::compare::{Call, Candidate, Fixture, Timer};
-
-const ROW_MAJOR: c_int = 101;
 
 /// Some of CLBlast's kernels multiply C by a beta of 0, so its poison is huge instead of NaN.
 const FINITE_POISON: u8 = 0x71;
@@ -54,10 +53,6 @@ type Gemv<T> = unsafe extern "C" fn(
 fn check(status: c_int) -> Result<()> {
     ensure!(status == 0, "CLBlast status {status}");
     Ok(())
-}
-
-fn operation(transposed: bool) -> c_int {
-    if transposed { 112 } else { 111 }
 }
 
 pub struct ClBlast {
