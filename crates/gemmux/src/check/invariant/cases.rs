@@ -23,7 +23,6 @@ pub(super) enum Right {
     ByRows(DType),
     ByColumns(DType),
     Packed(Float),
-
     Quantised(Example),
 }
 
