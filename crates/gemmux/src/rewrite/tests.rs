@@ -64,7 +64,7 @@ fn any_budget_gives_the_whole_product_and_is_kept() {
         let best = plan.candidates(&*backend).remove(0);
         let kernel = plan.prepare(&backend, None).unwrap();
         let (held, launches) = (state.used_bytes.load(Relaxed), state.launches.load(Relaxed));
-        state.peak_bytes.store(0, Relaxed);
+        state.peak_bytes.store(held, Relaxed);
         // SAFETY: the problem was made from these operands, which are on the mock.
         unsafe { kernel.run(&call.operands(&problem)) }.unwrap();
 
