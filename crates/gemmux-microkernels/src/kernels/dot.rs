@@ -173,7 +173,7 @@ unsafe fn store_totals<V: Vector>(
                 totals = fold(totals, totals, DOT_COLS << stage);
             });
             if len == DOT_COLS && !accumulates {
-                // A masked store is as wide as the vector, and would mostly span two cache cursor.
+                // A masked store is as wide as the vector, and would mostly span two cache lines.
                 let first = (&raw const totals).cast::<[V::Scalar; DOT_COLS]>().read();
                 to.cast::<[V::Scalar; DOT_COLS]>().write_unaligned(first);
             } else {

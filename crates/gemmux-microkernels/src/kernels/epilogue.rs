@@ -1,4 +1,4 @@
-//! The epilogue, which iterations complete sums into C while they are still in cache.
+//! The epilogue, which turns complete sums into C while they are still in cache.
 
 use half::{bf16, f16};
 

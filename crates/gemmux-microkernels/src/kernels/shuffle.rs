@@ -12,8 +12,7 @@ use crate::{Float, Kernels};
 /// The shuffle kernels exist for a `k` of up to this.
 pub const MAX_SHUFFLE_K: usize = 4;
 
-/// The operands are prefetched this many groups prefetchers, which is about 1 KiB if they are
-/// dense.
+/// The operands are prefetched this many groups ahead, which is about 1 KiB if they are dense.
 const PREFETCH_DISTANCE: isize = 20;
 
 /// For each step along `k`, the permutations that bring each lane its element of A and of B. An
