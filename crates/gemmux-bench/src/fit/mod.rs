@@ -44,9 +44,9 @@ pub enum Step {
         #[arg(long, value_name = "PERCENT", default_value_t = 25)]
         #[arg(value_parser = clap::value_parser!(u8).range(..100))]
         hold_out: u8,
-        /// Fit only the constants whose names start with this
-        #[arg(long, value_name = "PREFIX", default_value = "")]
-        only: String,
+        /// Fit only the constants whose names start with one of these
+        #[arg(long, value_name = "PREFIX", value_delimiter = ',', default_value = "")]
+        only: Vec<String>,
     },
 }
 
@@ -99,12 +99,13 @@ fn measure(platform: Platform, path: &Path, mut settings: Settings) -> Result<bo
     Ok(report.rows.iter().all(|row| row.failures.is_empty()))
 }
 
-fn solve(path: &Path, held_out_percent: u8, prefix: &str) -> Result<()> {
+fn solve(path: &Path, held_out_percent: u8, prefixes: &[String]) -> Result<()> {
     let samples = Samples::load(path).with_context(|| path.display().to_string())?;
     let model = CostModel::new(&samples.open_device()?)?;
     let constants = model.constants();
+    let is_fitted = |name: &str| prefixes.iter().any(|prefix| name.starts_with(prefix));
     let (names, old): (Vec<&str>, Vec<f64>) =
-        constants.iter().copied().filter(|it| it.0.starts_with(prefix)).unzip();
+        constants.iter().copied().filter(|it| is_fitted(it.0)).unzip();
     ensure!(!old.is_empty(), "this device's cost model has no such constants to fit");
     let predict = |product: &Product, values: &[f64]| {
         let value =

@@ -1,5 +1,8 @@
 //! Seeded random products through the public API, against a plain loop in `f64`.
 
+use std::sync::Mutex;
+use std::{iter, thread};
+
 use fastrand::Rng;
 use gemmux::{Activation, AnyGemm, AnyTensor, AnyView, DType, Device, Precision, Result};
 
@@ -225,16 +228,27 @@ pub fn for_each_seed(run: fn(&mut Rng, &Device) -> Result<Option<String>>) {
 }
 
 /// The same, with a number that grows by one after every 2,000 seeds.
-pub fn for_each_seed_with_turn(run: impl Fn(&mut Rng, &Device, usize) -> Result<Option<String>>) {
+pub fn for_each_seed_with_turn(
+    run: impl Fn(&mut Rng, &Device, usize) -> Result<Option<String>> + Sync,
+) {
     let seeds = std::env::var("GEMMUX_STRESS_CASES").unwrap_or_else(|_| "0..2000".into());
     let (first, end) = seeds.split_once("..").expect("GEMMUX_STRESS_CASES is FIRST..END");
+    let seeds = Mutex::new(first.parse().unwrap()..end.parse().unwrap());
     let mut devices = crate::devices();
     let all = Vec::from_iter(devices.iter().map(Device::name)).join(",");
     devices.extend(["auto", &all].map(|name| Device::open(name).unwrap()));
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let random = &mut Rng::with_seed(seed);
-        let device = &devices[random.usize(..devices.len())];
-        let outcome = run(random, device, seed as usize / 2000);
-        assert!(matches!(outcome, Ok(None)), "seed {seed} on {device}: {outcome:?}");
-    }
+    let run_seeds = || {
+        for seed in iter::from_fn(|| seeds.lock().unwrap().next()) {
+            let random = &mut Rng::with_seed(seed);
+            let device = &devices[random.usize(..devices.len())];
+            let outcome = run(random, device, seed as usize / 2000);
+            assert!(matches!(outcome, Ok(None)), "seed {seed} on {device}: {outcome:?}");
+        }
+    };
+    // A GPU's driver compiles kernels in parallel only for several threads.
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(run_seeds);
+        }
+    });
 }

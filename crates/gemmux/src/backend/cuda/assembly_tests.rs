@@ -38,8 +38,8 @@ fn variant(
     [batch, m, n, k]: [usize; 4],
     turn: usize,
 ) -> Problem {
-    let odd = usize::from(turn % 3 == 2);
-    let (m, n, k) = (m + odd * usize::from(m > 64), n + odd, k + odd);
+    let ragged = [0, 0, 1, 0, 0, 2][turn % 6];
+    let (m, n, k) = (m + ragged * usize::from(m > 64), n + ragged, k + ragged);
     let mut problem = Problem { precision, ..problem(input, [batch, m, n, k], LAYOUTS[turn % 4]) };
     let bias = |row_stride, col_stride| {
         Some(Bias { dtype: input, matrix: Matrix::new((m, row_stride), (n, col_stride)) })
@@ -109,7 +109,7 @@ fn quantised_kernels(gpu: &Gpu) -> Vec<(String, Source)> {
     let program = |turn: usize| {
         let name = &names[turn % names.len()];
         let inputs = [Float::F32, Float::F16, Float::Bf16].into_iter().cycle().skip(turn).take(4);
-        // `wgmma` needs an even number of units, also where the variant adds 1 to k.
+        // `wgmma` needs an even number of units, also where the variant adds to k.
         let k = if turn % 3 == 2 { 510 } else { 512 };
         let problems = Vec::from_iter(inputs.flat_map(|input| {
             [4, 8, 16, 20, 64, 200]

@@ -42,6 +42,9 @@ pub(crate) struct Arguments {
     /// No tile of `wgmma` starts beyond this row or this column.
     pub last_row: u32,
     pub last_col: u32,
+    /// How many of the tiles that run together read the same rows of A, and of B.
+    pub readers_of_a: u32,
+    pub readers_of_b: u32,
     /// The blocks of this job, which may share the grid with a second job.
     pub blocks: u32,
     pub raster: Raster,

@@ -23,6 +23,8 @@ pub(crate) struct Launch {
     pub parts: Parts,
     /// No tile of `wgmma` starts beyond this row or this column.
     pub last_corner: [u32; 2],
+    /// See [`Arguments::readers_of_a`].
+    pub readers: [u32; 2],
     pub raster: Raster,
     /// See [`Product::is_scaled`](super::Product::is_scaled).
     pub is_scaled: bool,
@@ -94,6 +96,7 @@ impl Launch {
             batch,
             parts,
             last_corner: [i32::MAX as u32; 2],
+            readers: [1; 2],
             raster,
             is_scaled: false,
             weights: None,
@@ -160,6 +163,8 @@ impl Launch {
             run_stages,
             last_row,
             last_col,
+            readers_of_a: self.readers[0],
+            readers_of_b: self.readers[1],
             blocks,
             raster,
             weights,

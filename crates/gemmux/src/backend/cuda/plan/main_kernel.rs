@@ -27,6 +27,8 @@ impl Builder<'_> {
         let band_rows = band_rows(self.gpu, product, family, tiles);
         let mut launch =
             Launch::new(spec, [m, n, product.k()], tiles, band_rows, parts, product.batch)?;
+        let band_cols = family.slots(self.gpu).div_ceil(band_rows).min(tiles[1]);
+        launch.readers = [band_cols as u32, band_rows as u32];
         let can_fold = matches!(spec, Spec::Wgmma(_) | Spec::Pipelined(_));
         if let Some(slope) = product.slope([rows, cols]).filter(|_| can_fold) {
             launch.raster =
@@ -87,7 +89,9 @@ impl Builder<'_> {
             return None;
         }
         let mut launch = self.tiled(product, family, Spec::Wgmma(spec), parts)?;
-        launch.blocks = self.persistent_grid(&launch) * shape.cluster_size();
+        // Slices add their sums in the pipeline's stages, so they are not persistent.
+        let clusters = if shape.slices > 1 { launch.blocks } else { self.persistent_grid(&launch) };
+        launch.blocks = clusters.checked_mul(shape.cluster_size())?;
 
         // The TMA is slow on boxes that reach beyond the edge. So where loads outweigh stores, the
         // last tiles move back, and store the same values as their neighbours where they overlap.
@@ -130,20 +134,25 @@ impl Builder<'_> {
         &self,
         product: &Product,
         unit: Unit,
-        shape: pipelined::Shape,
+        mut shape: pipelined::Shape,
     ) -> Option<Launch> {
         let (input, is_fma) = (product.input(), unit == Unit::Fma);
         let has_16_bits = |dtype| matches!(dtype, Float::F16 | Float::Bf16);
-        // `cp.async` can neither widen 16-bit elements nor copy single ones.
-        let needs_registers =
-            has_16_bits(input) && matches!(unit, Unit::Fma | Unit::RaggedMma | Unit::TuringMma);
-        let uses_cp_async = self.gpu.target() >= Target::Sm80 && !needs_registers;
         // The FMA kernel transposes a K-major operand, element by element.
         let accesses = [0, 1].map(|side| {
             let (operand, major) = (product.operands[side], product.major_of(side));
             let own = if is_fma { operand.access(4, 1) } else { operand.access(8, 8) };
             if own.major == major { own } else { Access { major, width: 1 } }
         });
+        // `cp.async` can neither widen 16-bit elements nor copy single ones.
+        let needs_registers = has_16_bits(input)
+            && (matches!(unit, Unit::Fma | Unit::TuringMma)
+                || accesses.iter().any(|it| it.width == 1));
+        let uses_cp_async = self.gpu.target() >= Target::Sm80 && !needs_registers;
+        // Single elements in flight take more registers than two large blocks can have.
+        if unit == Unit::RaggedMma && !uses_cp_async && shape.threads() > 128 {
+            shape.blocks_per_sm = 1;
+        }
         let mut epilogue =
             product.epilogue(if is_fma || has_16_bits(product.c.dtype) { 4 } else { 2 });
         epilogue.clears_sign_of_zero = product.is_invariant;

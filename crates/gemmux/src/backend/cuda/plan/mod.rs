@@ -36,7 +36,8 @@ impl Family {
     pub fn tile(&self) -> ([usize; 2], usize) {
         let (mn, k) = match self {
             Self::Wgmma(method, shape) => {
-                ([0, 1].map(|side| shape.tile()[side] * shape.cluster[side]), method.tile_k())
+                let mn = [0, 1].map(|side| shape.tile()[side] * shape.cluster[side]);
+                (mn, method.tile_k() * shape.slices)
             }
             Self::Pipelined(_, shape) => (shape.tile, shape.tile_k),
             Self::Direct(shape) => ([shape.rows, shape.cols], shape.tile_k()),

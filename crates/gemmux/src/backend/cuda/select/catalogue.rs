@@ -8,7 +8,7 @@ use std::fmt;
 use crate::backend::cuda::emulation;
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::{self, Unit, tile};
-use crate::backend::cuda::kernels::wgmma::{self, Method, cooperative, pingpong, tall};
+use crate::backend::cuda::kernels::wgmma::{self, Method, cooperative, pingpong, sliced, tall};
 use crate::backend::cuda::kernels::{direct, quantised};
 use crate::backend::cuda::plan::Family;
 use crate::backend::cuda::ptx::Target;
@@ -19,32 +19,43 @@ const WGMMA: &[wgmma::Shape] = &[
     cooperative(128, 256, [2, 1]),
     cooperative(128, 256, [1, 1]),
     cooperative(128, 224, [2, 1]),
-    cooperative(128, 208, [2, 1]),
-    cooperative(128, 192, [2, 1]),
-    cooperative(128, 176, [2, 1]),
-    cooperative(128, 160, [2, 1]),
+    cooperative(128, 192, [1, 2]),
     cooperative(128, 144, [1, 1]),
+    cooperative(128, 112, [2, 1]),
     cooperative(128, 96, [1, 2]),
     cooperative(128, 80, [1, 2]),
+    cooperative(128, 80, [1, 1]),
     cooperative(128, 64, [1, 1]),
-    cooperative(128, 48, [1, 1]),
-    tall(128, [1, 2]),
-    cooperative(64, 64, [2, 1]),
-    cooperative(64, 64, [1, 2]),
-    cooperative(64, 48, [1, 1]),
+    cooperative(128, 32, [1, 1]),
+    cooperative(128, 16, [1, 1]),
+    tall(160, [1, 2]),
+    tall(144, [1, 2]),
     cooperative(64, 160, [1, 2]),
-    cooperative(64, 128, [1, 2]),
     cooperative(64, 128, [2, 1]),
     cooperative(64, 128, [1, 1]),
+    cooperative(64, 96, [1, 2]),
+    cooperative(64, 80, [2, 1]),
+    cooperative(64, 64, [1, 2]),
     cooperative(64, 64, [1, 1]),
+    cooperative(64, 48, [2, 1]),
     cooperative(64, 32, [1, 1]),
     cooperative(64, 16, [1, 1]),
     pingpong(128, 192, [2, 1]),
+    pingpong(128, 176, [2, 1]),
     pingpong(128, 160, [2, 1]),
+    pingpong(128, 144, [2, 1]),
     pingpong(128, 128, [2, 1]),
     pingpong(128, 128, [1, 1]),
-    pingpong(64, 256, [1, 1]),
     pingpong(64, 192, [1, 1]),
+    pingpong(64, 128, [1, 1]),
+    sliced(128, 80),
+    sliced(128, 16),
+    sliced(64, 192),
+    sliced(64, 80),
+    sliced(64, 64),
+    sliced(64, 48),
+    sliced(64, 32),
+    sliced(64, 16),
 ];
 
 const GROUPED_WGMMA: &[wgmma::Shape] = &[
@@ -81,11 +92,14 @@ const MMA_16_BIT: &[pipelined::Shape] = &[
     tile([16, 64], 64, [1, 4], 4, 4),
 ];
 
+/// These have two stages where an odd stride keeps them from using `cp.async`.
 const MMA_RAGGED: &[pipelined::Shape] = &[
-    tile([64, 64], 32, [2, 2], 2, 3),
-    tile([64, 64], 64, [4, 2], 2, 1),
-    tile([32, 32], 64, [2, 2], 2, 4),
-    tile([16, 64], 64, [1, 4], 2, 3),
+    tile([64, 64], 32, [2, 2], 4, 3),
+    tile([64, 64], 64, [4, 2], 4, 1),
+    tile([32, 32], 64, [2, 2], 4, 4),
+    tile([16, 64], 64, [1, 4], 4, 3),
+    tile([128, 64], 32, [4, 2], 4, 2),
+    tile([64, 128], 32, [2, 4], 4, 2),
 ];
 
 /// These have two stages, within Turing's 64 KiB.
@@ -356,6 +370,7 @@ impl fmt::Display for Family {
                 let schedule = if shape.is_pingpong { "-pingpong" } else { "" };
                 write!(f, "{kind}-{rows}x{cols}{schedule}")?;
                 match shape.cluster {
+                    [1, 1] if shape.slices > 1 => write!(f, "-sliced"),
                     [1, 1] => Ok(()),
                     [down, across] => write!(f, "-cluster{down}x{across}"),
                 }

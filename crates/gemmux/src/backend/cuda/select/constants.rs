@@ -3,7 +3,7 @@
 use crate::backend::ranking::cost_constants;
 
 cost_constants! {
-    /// The values were fitted to the times of all candidates on an H100, for products of random
+    /// The values were fitted to the times of candidates on an H100 and an H200, for products of random
     /// sizes and of the benchmark's. They are in cycles, unless a name or a comment says otherwise.
     pub(crate) struct Constants {
         /// The share of its peak bandwidth that memory delivers.
@@ -28,75 +28,82 @@ cost_constants! {
         cooperative_promotion: 0.0107,
         pingpong_promotion: 0.041,
         /// The cost of the emulation's guard for each element.
-        guard: 0.144,
+        guard: 0.135,
         /// The factor on a fused kernel's time on the tensor cores, and its time to split a stage.
-        fused_multiplying: 1.49,
-        fused_splitting: 1410.0,
+        fused_multiplying: 1.4,
+        fused_splitting: 1310.0,
 
-        wgmma_start: 2850.0,
-        /// A block starts later if it doesn't fit beside one of the previous kernel.
-        wgmma_late_start: 27.4,
-        wgmma_cluster_start: 27.4,
-        wgmma_elements_per_cycle: 25.6,
-        wgmma_min_k_tile: 101.0,
+        wgmma_start: 2870.0,
+        /// A grid starts later if it doesn't fit beside a previous one of its size.
+        wgmma_late_start: 749.0,
+        wgmma_cluster_start: 49.8,
+        wgmma_elements_per_cycle: 25.9,
+        wgmma_min_k_tile: 162.0,
         /// The time to refill the whole pipeline.
-        wgmma_latency: 423.0,
-        wgmma_shared_bytes_per_cycle: 155.0,
+        wgmma_latency: 131.0,
+        wgmma_shared_bytes_per_cycle: 177.0,
         /// The rate from L2 to one multiprocessor, and to each when all of them load at once.
-        wgmma_loaded_bytes_per_cycle: 60.2,
-        wgmma_l2_bytes_per_cycle: 112.0,
+        wgmma_loaded_bytes_per_cycle: 74.1,
+        wgmma_l2_bytes_per_cycle: 103.0,
         /// The extra traffic for rows that straddle cache lines.
-        wgmma_straddling: 3.01,
+        wgmma_straddling: 1.35,
         /// The TMA's extra time for such rows, and for rows beyond the edge.
-        wgmma_straddling_load: 0.332,
-        wgmma_zero_fill: 2.58,
+        wgmma_straddling_load: 1.34,
+        wgmma_zero_fill: 2.84,
         /// The extra traffic for an operand that comes from memory and is read by only a few tiles.
-        wgmma_l2_miss: 1.37,
+        wgmma_l2_miss: 0.442,
+        /// The same where a miss holds up both blocks of a cluster.
+        wgmma_multicast_l2_miss: 1.38,
         /// The cost of each TMA load, and the extra cost of a multicast.
-        wgmma_copy: 18.1,
-        wgmma_multicast: 31.7,
+        wgmma_copy: 9.68,
+        wgmma_multicast: 13.4,
         /// How much partial tiles unbalance the blocks, when memory is the limit.
-        wgmma_imbalance: 0.0877,
+        wgmma_imbalance: 0.138,
         /// The factor on the time of two blocks that share a multiprocessor.
-        wgmma_contention: 1.12,
+        wgmma_contention: 1.2,
         /// The extra time for blocks that could share a multiprocessor, where each has one of its own.
-        wgmma_crowding: 0.247,
-        wgmma_tile: 256.0,
-        wgmma_tma_store_per_byte: 0.0101,
-        wgmma_transposed_store_per_byte: 0.026,
-        wgmma_staged_store_per_byte: 0.0322,
+        wgmma_crowding: 0.184,
+        wgmma_tile: 180.0,
+        /// The exponent on how far sliced tiles are from filling the GPU, by which memory is slower for them.
+        wgmma_clumping: 0.727,
+        /// The cost of adding the sums of two blocks that shared out k.
+        wgmma_slices: 676.0,
+        wgmma_slices_per_element: 0.112,
+        wgmma_tma_store_per_byte: 0.0152,
+        wgmma_transposed_store_per_byte: 0.0333,
+        wgmma_staged_store_per_byte: 0.0271,
         /// How much worse a partial sector is when two tiles write it at different times.
-        wgmma_shared_sector: 8.52,
+        wgmma_shared_sector: 12.5,
         /// How much longer one warpgroup's epilogue takes beside the other's mainloop.
-        wgmma_pingpong_store: 1.18,
+        wgmma_pingpong_store: 3.22,
 
         /// The f64 tensor cores behind the TMA, and the cost of a warp's loading an element for them.
-        tma_f64_efficiency: 0.914,
-        tma_f64_load: 0.00207,
-        tma_f64_widening: 0.0045,
+        tma_f64_efficiency: 0.902,
+        tma_f64_load: 0.00389,
+        tma_f64_widening: 0.00298,
 
-        pipelined_start: 2750.0,
-        pipelined_k_tile: 10.2,
+        pipelined_start: 2990.0,
+        pipelined_k_tile: 9.77,
         /// The exponent that joins one block's own time with the work of all on its multiprocessor.
         pipelined_overlap: 2.59,
-        pipelined_tile: 428.0,
-        pipelined_tile_latency: 645.0,
-        pipelined_k_tile_latency: 194.0,
-        pipelined_memory_latency: 903.0,
-        pipelined_shared_bytes_per_cycle: 324.0,
-        pipelined_l2_bytes_per_cycle: 36.9,
+        pipelined_tile: 628.0,
+        pipelined_tile_latency: 529.0,
+        pipelined_k_tile_latency: 208.0,
+        pipelined_memory_latency: 913.0,
+        pipelined_shared_bytes_per_cycle: 372.0,
+        pipelined_l2_bytes_per_cycle: 46.1,
         /// The cost of one warp's copy with `cp.async`, and through registers.
-        pipelined_copy: 2.74,
-        pipelined_register_copy: 6.29,
+        pipelined_copy: 3.1,
+        pipelined_register_copy: 7.42,
         /// The share of a scheduler's issue slots that one warp alone can fill.
-        pipelined_lone_warp: 1.08,
+        pipelined_lone_warp: 1.13,
         fma_efficiency: 1.06,
         fma_load: 1.35,
-        mma_efficiency: 0.862,
+        mma_efficiency: 0.88,
         mma_f64_efficiency: 0.998,
         mma_widening: 0.00978,
 
-        direct_start: 2070.0,
+        direct_start: 2110.0,
         direct_warp: 1.69,
         direct_instruction: 0.568,
         direct_load: 4.83,

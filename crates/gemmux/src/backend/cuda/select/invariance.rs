@@ -48,7 +48,7 @@ pub(super) fn keeps_order(family: Family, product: &Product, gpu: &Gpu) -> bool 
         (_, Float::F32, Precision::Fast) | (_, Float::F64, _) => is_unit(&[Unit::Mma]),
         (_, Float::F32, _) => is_unit(&[if gpu.widens_f32() { Unit::WideMma } else { Unit::Fma }]),
         (_, Float::F16 | Float::Bf16, _) if has_wgmma && suits_wgmma => {
-            matches!(family, Family::Wgmma(..))
+            matches!(family, Family::Wgmma(_, shape) if shape.slices == 1)
         }
         (_, Float::F16 | Float::Bf16, _) => is_unit(&[Unit::Mma, Unit::RaggedMma]),
     }

@@ -214,12 +214,14 @@ impl Catalogue for CudaCatalogue {
             (Spec::Wgmma(spec), _) => {
                 let arithmetic = match spec.method {
                     wgmma::Method::Plain(Float::F32) => "wgmma, tf32",
+                    wgmma::Method::Plain(_) if spec.shape.slices > 1 => "wgmma, 64 terms a turn",
                     wgmma::Method::Plain(_) => "wgmma",
                     wgmma::Method::Emulated => "wgmma, 3 x f16",
                     wgmma::Method::Fused => "wgmma, 3 x f16, in runs",
                     wgmma::Method::F64Mma(_) => "mma, f64, permuted",
                 };
-                (arithmetic, 1, spec.promotion_interval.map(|it| it as usize))
+                let block_len = spec.promotion_interval.map(|it| it as usize);
+                (arithmetic, spec.shape.slices as usize, block_len)
             }
             (Spec::Pipelined(spec), input) => match spec.unit {
                 Unit::Fma | Unit::RepackedFma => ("fma", 1, None),
@@ -271,6 +273,7 @@ impl Catalogue for CudaCatalogue {
 fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
     let ([m, n], k, ([rows, cols], _)) = (product.mn(), product.k(), family.tile());
     let is_aligned = || (0..2).all(|it| product.operands[it].has_vectors(product.major_of(it)));
+    let tiles = || m.div_ceil(rows) * n.div_ceil(cols) * product.batch_len();
     match family {
         Family::Direct(_) | Family::Pipelined(Unit::Fma | Unit::RepackedFma, _)
             if product.outer.is_some() =>
@@ -287,10 +290,9 @@ fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
                 }
             };
             // Clusters, and the largest blocks, are for products with too few tiles to fill the GPU.
-            let tiles = m.div_ceil(rows) * n.div_ceil(cols) * product.batch_len();
             let is_needed = match (shape.cluster, shape.slices()) {
-                (2.., _) => tiles < 3 * family.slots(gpu),
-                (_, 16..) => tiles <= family.slots(gpu),
+                (2.., _) => tiles() < 3 * family.slots(gpu),
+                (_, 16..) => tiles() <= family.slots(gpu),
                 _ => true,
             };
             // A group may have any part of the rows, and an invariant product has few kernels.
@@ -311,6 +313,8 @@ fn suits(family: Family, product: &Product, gpu: &Gpu) -> bool {
         Family::Pipelined(Unit::Fma, _) if k == 0 => !product.grouping().is_plain(),
         Family::Direct(shape) if shape.team == 1 => k <= 16 || m.max(n) <= 32,
         _ if k == 0 => false,
+        // Slices are for products with too few tiles to fill the GPU.
+        Family::Wgmma(_, shape) if shape.slices > 1 && tiles() > family.slots(gpu) => false,
         Family::Pipelined(Unit::RaggedMma, _) if is_aligned() => false,
         Family::Pipelined(Unit::RepackedFma, _)
             if product.operands.iter().all(|it| it.has_vectors(Major::Mn)) =>

@@ -102,6 +102,30 @@ fn ragged_products_stay_on_tensor_cores() {
 }
 
 #[test]
+fn only_odd_strides_keep_ragged_copies_in_registers() {
+    for (k, expected) in [(1002, true), (1004, true), (1001, false)] {
+        let program = best(&Gpu::H100, &problem(Bf16, [1, 13, 4000, k], "nt")).1;
+        let Spec::Pipelined(spec) = program.launches[0].spec else { panic!("{program:?}") };
+        assert_eq!(spec.uses_cp_async, expected);
+    }
+}
+
+#[test]
+fn slices_take_one_launch_and_one_wave_and_never_serve_invariant_products() {
+    let slices = |problem: &Problem| {
+        let choices = choices_on(&Gpu::H100, problem).into_iter();
+        Vec::from_iter(choices.filter(|it| it.name.ends_with("sliced")).map(|it| it.program))
+    };
+    let few_tiles = problem(Bf16, [1, 29, 4096, 4096], "nt");
+    let best = slices(&few_tiles).swap_remove(0);
+    assert_eq!((best.launches.len(), best.workspace_bytes), (1, 0));
+    assert_eq!(best.launches[0].blocks, 2 * best.launches[0].raster.items);
+    assert!(best.launches[0].blocks as usize <= Gpu::H100.multiprocessors);
+    assert!(slices(&Problem { is_invariant: true, ..few_tiles }).is_empty());
+    assert!(slices(&problem(Bf16, LARGE, "nt")).is_empty());
+}
+
+#[test]
 fn both_operands_are_prepared_in_one_launch() {
     for (gpu, input) in [Gpu::H100, Gpu::A100].iter().flat_map(|gpu| [(gpu, Bf16), (gpu, F32)]) {
         let program = best(gpu, &problem(input, [1, 3333, 5555, 1111], "nt")).1;

@@ -60,10 +60,12 @@ impl Estimate<'_> {
                 + copying(1),
             (a + b) * busy / multiprocessors / c.wgmma_l2_bytes_per_cycle,
         ]);
-        let k_tiles = (launch.parts.len / spec.method.tile_k() as usize) as f64;
+        let k_tiles = (launch.parts.len / spec.k_step() as usize) as f64;
         let (slowdown, unscaling) = emulation::wgmma_overheads(spec, c);
         let (mainloop, storing) = (k_tile * slowdown * k_tiles, self.wgmma_storing(spec));
+        let adding = c.wgmma_slices + rows * cols * c.wgmma_slices_per_element;
         let store = c.wgmma_tile
+            + f64::from(shape.slices - 1) * adding
             + rows * cols * (storing.cycles + unscaling + self.activating(&spec.epilogue));
         let latency = c.wgmma_min_k_tile + c.wgmma_latency / f64::from(spec.stages() - 1);
         let lone_mainloop = self.overlapped([mainloop, latency * k_tiles]);
@@ -73,8 +75,8 @@ impl Estimate<'_> {
         let rounds = waves(blocks, launch.blocks as usize) as f64;
         let work = match shape.is_pingpong {
             true => {
-                let store = store * c.wgmma_pingpong_store;
-                (tiles - 1.0) * lone_mainloop.max((mainloop + store) / 2.0) + lone_mainloop + store
+                let period = lone_mainloop.max((mainloop + store * c.wgmma_pingpong_store) / 2.0);
+                (tiles - 1.0) * period + lone_mainloop + store
             }
             false if shape.blocks_per_sm > 1 && tiles > 1.0 => {
                 c.wgmma_contention
@@ -94,7 +96,8 @@ impl Estimate<'_> {
         let is_widest = shape.is_pingpong && shape.cols > 128;
         let work =
             work * if spec.epilogue.grouping.has_grouped_rows() && !is_widest { 1.04 } else { 1.0 };
-        let late = if shape.blocks_per_sm == 1 { c.wgmma_late_start } else { 0.0 };
+        let fits_twice = 2.0 * f64::from(launch.blocks / shape.blocks_per_sm) <= multiprocessors;
+        let late = if fits_twice { 0.0 } else { c.wgmma_late_start };
         let cluster = if shape.cluster_size() > 1 { c.wgmma_cluster_start } else { 0.0 };
         let cut = match spec.loads_rows() {
             // Every tile streams as much of B, so the blocks end within a part of one tile.
@@ -102,10 +105,11 @@ impl Estimate<'_> {
             false => 1.0 - self.fill(0, shape.tile()[0]) * self.fill(1, shape.tile()[1]),
         };
         let imbalance = 1.0 + c.wgmma_imbalance * cut.min(0.25);
-        c.wgmma_start
-            + late
-            + cluster
-            + self.overlapped([work, imbalance * self.memory(planes, &spec.epilogue, storing)])
+        let clumping = if shape.slices > 1 && !fits_twice { c.wgmma_clumping } else { 0.0 };
+        let memory = self.memory(planes, &spec.epilogue, storing)
+            * imbalance
+            * (multiprocessors / busy).powf(clumping);
+        c.wgmma_start + late + cluster + self.overlapped([work, memory])
     }
 
     /// Whether the rows of an operand's boxes start within cache lines, as its own rows or its tiles do.
@@ -124,7 +128,9 @@ impl Estimate<'_> {
         let straddling = if self.straddles(spec, side) { c.wgmma_straddling } else { 0.0 };
         let readers =
             self.launch.sizes[1 - side].div_ceil((tile[1 - side] * sharers) as usize) as f64;
-        let missing = c.wgmma_l2_miss * (readers - 1.0) / (readers * readers) * 4.0;
+        let is_in_step = spec.shape.multicast_size() > 1;
+        let miss = if is_in_step { c.wgmma_multicast_l2_miss } else { c.wgmma_l2_miss };
+        let missing = miss * (readers - 1.0) / (readers * readers) * 4.0;
         f64::from(spec.plane_bytes(side) / sharers)
             * self.fill(side, tile[side])
             * (1.0 + straddling + missing)

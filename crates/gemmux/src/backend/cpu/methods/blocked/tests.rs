@@ -39,8 +39,10 @@ fn multiply(
     let product =
         Product::new(&problem, &Operands::plain(a, b, to).scaled(2.0, beta), context.kernels);
     let products = &Products::new(product, &problem.batch);
-    let (nest, work) =
-        (Blocked::packed(products, context), Work { products, threads, cycles: 1e10, context });
+    let mut nest = Blocked::packed(products, context);
+    // On some processors, the cost model would read such an A in place.
+    nest.packs_a |= packs_a;
+    let work = Work { products, threads, cycles: 1e10, context };
     let shares = Slabs::new(&nest, &work).is_some();
     // SAFETY: the vectors hold the operands.
     unsafe { nest.run(&work) }.unwrap();

@@ -57,7 +57,11 @@ impl Multiplier for OuterProducts {
     }
 
     fn multiply(&self, [a, b]: &Registers) {
-        for (row, col) in serpentine(a.len(), b.len()) {
+        // Runs along the longer side reuse an operand register for the most instructions.
+        let is_wide = b.len() > a.len();
+        let orient = |(first, second)| if is_wide { (second, first) } else { (first, second) };
+        let (along, across) = orient((a.len(), b.len()));
+        for (row, col) in serpentine(along, across).map(orient) {
             self.sums[row][col].accumulate(a[row], b[col]);
         }
     }

@@ -25,7 +25,7 @@ pub(crate) enum Unit {
     RepackedFma,
     /// Tensor cores, which take f32 as TF32.
     Mma,
-    /// Tensor cores on unaligned 16-bit elements, which are copied one by one through registers.
+    /// Tensor cores on unaligned 16-bit elements, which are copied in pairs, or singly through registers.
     RaggedMma,
     /// Turing's tensor cores, which take 8 terms of f16 at once. Copies go through registers.
     TuringMma,

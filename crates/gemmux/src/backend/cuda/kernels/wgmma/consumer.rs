@@ -2,6 +2,7 @@
 
 use super::pipeline::{Pipeline, PipelineState};
 use super::producer::k_len;
+use super::slices::add_slices;
 use super::store::{Corner, finish_stores, store_tile};
 use super::{Method, Spec, TileScheduler, WARPS_PER_WARPGROUP};
 use crate::backend::cuda::kernels::{Epilogue, Major, argument};
@@ -45,7 +46,7 @@ impl<'a> Consumer<'a> {
     ) -> Self {
         let (shape, warpgroup) = (&spec.shape, warp / WARPS_PER_WARPGROUP);
         let (first_row, state) = (shape.first_row_of(warpgroup), pipeline.start());
-        let k_tiles = argument!(part_len) / spec.method.tile_k();
+        let k_tiles = argument!(part_len) / spec.k_step();
         let (items, has_deferred) = (scheduler.items_of(shape, warpgroup), Word::ZERO.variable());
         if shape.is_pingpong {
             pipeline.skip(state, warpgroup * k_tiles);
@@ -102,7 +103,11 @@ impl<'a> Consumer<'a> {
             release_previous();
         };
         self.mainloop(item, multiply_stage);
-        store_tile(self.spec, epilogue, corner, sums);
+        let store = || store_tile(self.spec, epilogue, corner, sums);
+        match self.spec.shape.slices {
+            1 => store(),
+            _ => when(add_slices(self.spec, self.warp, &sums.concat()), store),
+        }
     }
 
     /// Runs `body` on each of the consumer's items, when it is this consumer's turn to multiply.

@@ -4,7 +4,7 @@
 //! tiles of A and B into a [`pipeline`] of stages in shared memory, where their rows of 128 bytes are
 //! swizzled. One or two [`consumer`] warpgroups multiply the stages with `wgmma`, and then run the
 //! epilogue. Two consumers either cooperate on a tile or take tiles in turn (ping-pong). The blocks
-//! of a cluster multicast the operand that they share.
+//! of a cluster multicast the operand that they share, or take [`slices`] of one tile's k.
 //!
 //! In a gated product, half of a stage's B is the gate's and half is `up`'s, so that each thread has
 //! both sums of its elements. In a grouped one, a tile [loads](rows) and multiplies only the blocks of
@@ -17,6 +17,7 @@ mod producer;
 mod reader;
 mod realign;
 mod rows;
+mod slices;
 mod spec;
 mod store;
 
@@ -25,7 +26,7 @@ pub(crate) use pipeline::{Pipeline, PipelineState};
 pub(crate) use producer::batch_position;
 pub(crate) use reader::Reader;
 pub(crate) use rows::{Level, MASKED_ROWS, Producer, RowLoader};
-pub(crate) use spec::{Method, Shape, Spec, Store, cooperative, pingpong, tall};
+pub(crate) use spec::{Method, Shape, Spec, Store, cooperative, pingpong, sliced, tall};
 pub(crate) use store::store_tile;
 
 use super::{Items, Tile, argument};
@@ -33,7 +34,8 @@ use crate::backend::cuda::ptx::*;
 
 const WARPS_PER_WARPGROUP: u32 = WARPGROUP / WARP;
 
-/// A block's share of the work items. An item is one tile for each block of a cluster.
+/// A block's share of the work items. An item is one tile for each block of a cluster, or one for all
+/// its slices.
 pub(crate) struct TileScheduler {
     first_item: Word,
     item_step: Word,
@@ -48,7 +50,7 @@ impl TileScheduler {
     fn new(spec: &Spec) -> Self {
         let (shape, tile) = (&spec.shape, [spec.shape.tile()[0], spec.cols_of_c()]);
         let (size, down) = (shape.cluster_size(), shape.cluster[0]);
-        let rank = if size > 1 { cluster_rank() } else { Word::ZERO };
+        let rank = if shape.multicast_size() > 1 { cluster_rank() } else { Word::ZERO };
         let (first_item, item_step) = (block() / size, blocks() / size);
         Self {
             first_item,
@@ -104,12 +106,15 @@ pub(crate) fn generate_with(
     let is_producer = || warp.equals(consumer_warps);
     when(is_producer(), || when(elect_one(), || producer::prefetch(spec, &scheduler)));
     pipeline.initialize();
-    match shape.cluster_size() {
+    match shape.multicast_size() {
         1 => sync_block(),
         _ => sync_cluster(),
     }
     wait_for_earlier_kernels();
-    let_next_kernel_start();
+    // Small blocks of the next kernel spread evenly only if they start before any of these has ended.
+    if shape.blocks_per_sm > 1 {
+        let_next_kernel_start();
+    }
 
     let is_needed = is_needed();
     let items =

@@ -24,7 +24,7 @@ pub(crate) struct PipelineState {
 
 impl Pipeline {
     pub fn new(spec: &Spec) -> Self {
-        let cluster_size = spec.shape.cluster_size();
+        let cluster_size = spec.shape.multicast_size();
         Self {
             stages: spec.stages(),
             cluster_size,

@@ -30,16 +30,24 @@ struct TmaLoad {
 /// even while the kernel before still writes the operands.
 pub(crate) fn prefetch(spec: &Spec, scheduler: &TileScheduler) {
     (0..spec.block().tensor_maps).for_each(|map| TensorMap::argument(map).prefetch());
-    // The narrowest tiles stream a matrix at the speed of memory, and were measured to be slower
-    // with a prefetch. Groups are not known until the kernel before has ended.
-    if spec.shape.cols <= 16 || spec.epilogue.grouping.axis.is_some() {
+    // The narrowest tiles stream a matrix at the speed of memory, so one that starts beside the kernel
+    // before would only slow that down. Groups are not known until that kernel has ended.
+    let starts_early = spec.shape.cols <= 16 && spec.shape.blocks_per_sm > 1;
+    if starts_early || spec.epilogue.grouping.axis.is_some() {
         return;
     }
     let origin = Origin::new(spec, scheduler, scheduler.first_item);
-    let k = (PREFETCH_BYTES / spec.stage_bytes()).max(1) * spec.method.tile_k();
-    for_each(Word::ZERO, argument!(part_len).min(k), spec.method.tile_k(), |k| {
-        for load in origin.loads(spec, scheduler, k) {
-            load.map.prefetch_box(load.corner);
+    // The tiles that read the same rows of an operand prefetch its k tiles in turn.
+    let readers =
+        [(origin.tile.col, argument!(readers_of_a)), (origin.tile.row, argument!(readers_of_b))];
+    let turns = readers.map(|(index, count)| (index - index.divided_by(count) * count, count));
+    for_each(Word::ZERO, (PREFETCH_BYTES / spec.stage_bytes()).max(1).into(), 1, |round| {
+        for (side, (turn, count)) in turns.into_iter().enumerate() {
+            let k = (round * count + turn) * spec.k_step();
+            when(k.below(argument!(part_len)), || {
+                let loads = origin.loads(spec, scheduler, k).into_iter();
+                loads.filter(|it| it.side == side).for_each(|it| it.map.prefetch_box(it.corner));
+            });
         }
     });
 }
@@ -85,10 +93,12 @@ pub(crate) fn run(
             pipeline.advance(state);
         };
         producer.at(Level::Item, || {
-            for_each(Word::ZERO, k_len(spec, tile), spec.method.tile_k(), load_stage);
+            for_each(Word::ZERO, k_len(spec, tile), spec.k_step(), load_stage);
         });
     });
-    if spec.shape.cluster_size() > 1 {
+    // Idle multiprocessors can now prefetch for the next kernel without taking bandwidth from this one.
+    let_next_kernel_start();
+    if spec.shape.multicast_size() > 1 {
         // The block must stay until the others have made their last arrivals at its barriers.
         producer.at(Level::Item, || {
             for_each(Word::ZERO, spec.stages().into(), 1, |_| {
@@ -121,10 +131,12 @@ impl Origin {
     fn new(spec: &Spec, scheduler: &TileScheduler, item: Word) -> Self {
         let tile = scheduler.locate(item);
         let has_own_k = spec.epilogue.grouping.has_grouped_terms();
+        let slice = if spec.shape.slices > 1 { cluster_rank() } else { Word::ZERO };
+        let in_part = || tile.part * argument!(part_len) + slice * spec.method.tile_k();
         Self {
             tile,
             corner: scheduler.corner(&spec.shape, &tile),
-            k: if has_own_k { tile.k_range().0 } else { tile.part * argument!(part_len) },
+            k: if has_own_k { tile.k_range().0 } else { in_part() },
             batch: Slot::OPERANDS.map(|slot| batch_position(slot, &tile)),
         }
     }

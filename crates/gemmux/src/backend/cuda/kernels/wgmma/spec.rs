@@ -26,6 +26,8 @@ pub(crate) struct Shape {
     /// The blocks along m and n in a cluster. Each loads a share of the operand that they have in
     /// common.
     pub cluster: [u32; 2],
+    /// The blocks that [share out k](super::slices): 1, or 2 in a cluster that has no others.
+    pub slices: u32,
     /// See [`Block::blocks_per_sm`].
     pub blocks_per_sm: u32,
 }
@@ -69,7 +71,13 @@ pub(crate) const fn cooperative(rows: u32, cols: u32, cluster: [u32; 2]) -> Shap
     let consumers = rows / 64;
     // A small block leaves room for a block of the next kernel to start beside it.
     let blocks_per_sm = if consumers == 1 && cluster[0] * cluster[1] == 1 { 2 } else { 1 };
-    Shape { consumers, consumer_rows: 64, cols, is_pingpong: false, cluster, blocks_per_sm }
+    let (is_pingpong, slices) = (false, 1);
+    Shape { consumers, consumer_rows: 64, cols, is_pingpong, cluster, slices, blocks_per_sm }
+}
+
+/// A cooperative tile whose k is shared out between two blocks.
+pub(crate) const fn sliced(rows: u32, cols: u32) -> Shape {
+    Shape { slices: 2, blocks_per_sm: 1, ..cooperative(rows, cols, [1, 1]) }
 }
 
 /// A tile of 256 rows, of which each consumer has half.
@@ -78,7 +86,7 @@ pub(crate) const fn tall(cols: u32, cluster: [u32; 2]) -> Shape {
 }
 
 pub(crate) const fn pingpong(rows: u32, cols: u32, cluster: [u32; 2]) -> Shape {
-    Shape { consumers: 2, consumer_rows: rows, cols, is_pingpong: true, cluster, blocks_per_sm: 1 }
+    Shape { consumer_rows: rows, is_pingpong: true, ..cooperative(128, cols, cluster) }
 }
 
 impl Shape {
@@ -88,6 +96,11 @@ impl Shape {
     }
 
     pub fn cluster_size(&self) -> u32 {
+        self.multicast_size() * self.slices
+    }
+
+    /// The blocks whose pipelines advance together, because they load for each other.
+    pub fn multicast_size(&self) -> u32 {
         self.cluster[0] * self.cluster[1]
     }
 
@@ -164,6 +177,11 @@ impl Spec {
             Method::F64Mma(_) => (72, 216),
             _ => Producer::registers(self.epilogue.grouping),
         })
+    }
+
+    /// The k that a block passes with each stage, those of other slices included.
+    pub fn k_step(&self) -> u32 {
+        self.method.tile_k() * self.shape.slices
     }
 
     /// The columns of C in a tile.
