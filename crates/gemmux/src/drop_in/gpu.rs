@@ -62,8 +62,9 @@ pub fn on_hopper(workload: &Workload, is_aligned: bool) -> Result<(), Reason> {
         }
         (Float::F32, Precision::Fast) => require(is_ragged(1 << 31, 128), Reason::AllowsTf32),
         (Float::F16 | Float::Bf16, _) => {
-            // With a ragged k the large operand is copied, which few rows or columns don't repay.
-            let is_repaid = k.is_multiple_of(8) || m.min(n) >= 96;
+            // With a ragged k the large operand is copied, which few rows or columns don't repay. A
+            // long batch has enough tiles for the kernel that reads it in place.
+            let is_repaid = k.is_multiple_of(8) || m.min(n) >= 96 || batch >= 32;
             require(is_ragged(1 << 31, 32) && is_repaid, Reason::NoFaster)
         }
     }
@@ -126,11 +127,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ragged_attention_is_taken_only_where_its_copy_is_repaid() {
-        let verdict = |m, n, k| {
-            on_hopper(&Workload { batch: 160, ..Workload::new(DType::Bf16, m, n, k) }, false)
+    fn a_ragged_k_is_taken_with_many_rows_or_a_long_batch() {
+        let verdict = |batch, m, n, k| {
+            on_hopper(&Workload { batch, ..Workload::new(DType::Bf16, m, n, k) }, false)
         };
-        assert_eq!([verdict(1044, 64, 1044), verdict(64, 1044, 1044)], [Err(Reason::NoFaster); 2]);
-        assert_eq!([verdict(1044, 1044, 64), verdict(1044, 128, 1044)], [Ok(()); 2]);
+        assert_eq!(verdict(1, 90, 8000, 4099), Err(Reason::NoFaster));
+        assert_eq!([verdict(1, 96, 8000, 4099), verdict(160, 1044, 64, 1044)], [Ok(()); 2]);
     }
 }

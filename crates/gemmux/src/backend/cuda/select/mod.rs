@@ -186,7 +186,9 @@ impl Catalogue for CudaCatalogue {
                 return 3;
             }
             _ if !has_wgmma => return 0,
-            (Family::Pipelined(Unit::Mma, shape), None) => return (shape.tile[0] > 16).into(),
+            (Family::Pipelined(Unit::Mma, shape), None) => {
+                return (shape.tile[0] > 16 || problem.m().min(problem.n()) > 16).into();
+            }
             (_, None) => return 0,
             (_, Some((groups, _))) => groups,
         };
