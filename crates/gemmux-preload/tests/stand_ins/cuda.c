@@ -81,6 +81,7 @@ int cuDeviceGetPCIBusId(char *id, int len) { return snprintf(id, len, "0000:3b:0
 
 GIVES(cuDevicePrimaryCtxGetState, (int device, int *flags, int *out), 1)
 GIVES(cuDevicePrimaryCtxRetain, (Handle *out), PRIMARY)
+GIVES(cuCtxGetCurrent, (Handle *out), PRIMARY)
 GIVES(cuCtxGetDevice, (int *out), 0)
 GIVES(cuCtxGetId, (Handle context, Handle *out), context)
 GIVES(cuStreamGetCtx, (Handle stream, Handle *out), stream == FOREIGN_STREAM ? FOREIGN : PRIMARY)

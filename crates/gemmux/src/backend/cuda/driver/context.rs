@@ -68,9 +68,13 @@ impl Drop for Relaxed {
 
 /// The GPU of the calling thread's context, if it has one. The driver must be loaded.
 pub(crate) fn current_ordinal() -> Option<usize> {
-    let mut device = 0;
+    let (mut context, mut device) = (ptr::null_mut(), 0);
+    // SAFETY: the call writes one pointer, or on failure none.
+    unsafe { sys::cuCtxGetCurrent(&mut context) };
+    // Without a context the next call would fail, and `compute-sanitizer` reports each call that fails.
     // SAFETY: the call writes one handle, and a device's handle is its ordinal.
-    (unsafe { sys::cuCtxGetDevice(&mut device) } == sys::SUCCESS).then_some(device as usize)
+    (!context.is_null() && unsafe { sys::cuCtxGetDevice(&mut device) } == sys::SUCCESS)
+        .then_some(device as usize)
 }
 
 pub(crate) struct Context {

@@ -169,6 +169,7 @@ functions! {
     cuCtxPopCurrent_v2(context: *mut Context);
     cuCtxSynchronize();
     cuCtxGetId(context: Context, id: *mut u64);
+    cuCtxGetCurrent(context: *mut Context);
     cuCtxGetDevice(device: *mut Device);
 
     cuLibraryLoadData(
