@@ -36,7 +36,7 @@ pub(super) struct Buffers {
     sums: Option<Box<dyn Buffer>>,
 }
 
-/// One device's share of a product, as a sequence of tiles. It is not a CUDA stream.
+/// One device's assignment, as a sequence of tiles. It is not a CUDA stream.
 pub(super) struct TileStream<'a> {
     pub assignment: &'a Assignment,
     pub tiling: &'a Tiling,
@@ -248,7 +248,7 @@ impl<'a> Scheduler<'_, '_, 'a> {
         }
     }
 
-    /// The part of a tile whose results no other tile or share delivers.
+    /// The part of a tile whose results no other tile or device delivers.
     fn own_part(&self, tile: &Region) -> Option<Region> {
         tile.cropped(&self.stream.assignment.own, |axis| axis != K_AXIS)
     }
