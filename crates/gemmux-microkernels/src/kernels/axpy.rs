@@ -2,13 +2,14 @@
 //!
 //! It reads [`AXPY_ROWS`] rows of B side by side from end to end, and adds their multiples to the
 //! rows of C. Each row of B has its own load instruction with a constant stride, which the hardware
-//! prefetcher follows better than any software prefetch.
+//! prefetcher follows. It restarts at each page, so with AVX-512 the kernel can also prefetch.
 
 use std::hint::black_box;
 
 use super::gemm::GemmArgs;
 use super::tile::{start_tile, store_tile};
 use crate::float::Element;
+use crate::prefetch::{CACHE_LINE, prefetch_l1};
 use crate::simd::{Vector, unrolled};
 
 /// The axpy kernel reads this many rows of B at once. The hardware prefetcher follows no more
@@ -16,6 +17,7 @@ use crate::simd::{Vector, unrolled};
 pub const AXPY_ROWS: usize = 8;
 
 /// Acts as a microkernel for adjacent tiles of one whole vector, with a `k` of [`AXPY_ROWS`].
+/// Its prefetch distance is along the rows, and 0 turns that prefetch off.
 ///
 /// # Safety
 /// The CPU must have `V`'s instructions, and every element of every tile must be valid.
@@ -41,9 +43,20 @@ pub unsafe fn fused_axpy<V: Vector, B: Element, const ROWS: usize>(
         black_box(&mut a_values);
     }
     let vector_bytes = V::LANES * size_of::<B>();
+    let distance =
+        if const { size_of::<V>() >= CACHE_LINE } { args.b_prefetch_distance } else { 0 };
+    let to_next_rows = AXPY_ROWS as isize * b_row_stride - (count * vector_bytes) as isize;
     macro_rules! axpy {
         ($vectors:literal) => {
             while count >= $vectors {
+                // Near the end of these rows, the prefetch goes on with the start of the next.
+                let wraps = (count * vector_bytes) as isize <= distance;
+                let ahead = b.wrapping_offset(distance + if wraps { to_next_rows } else { 0 });
+                if distance > 0 {
+                    for step in 0..AXPY_ROWS as isize {
+                        prefetch_l1(ahead.wrapping_offset(step * b_row_stride));
+                    }
+                }
                 // SAFETY: the caller's contract holds for these tiles, which lie side by side.
                 unsafe {
                     let mut sums = start_tile::<V, ROWS, $vectors>(args, c, V::LANES);

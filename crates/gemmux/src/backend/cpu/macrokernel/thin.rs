@@ -14,7 +14,9 @@ pub const SHORT_K: usize = 16;
 impl<V: Visitor> Macrokernel<V> {
     /// Sums at most MR rows, [`AXPY_ROWS`] terms at a time, with B in place, an `alpha` of 1 and a
     /// `beta` of 0. The axpy kernel takes the whole vectors, and ordinary tiles the ragged edges.
-    pub fn cover_with_axpy(&mut self, block: &Block) {
+    pub fn cover_with_axpy(&mut self, block: &Block, prefetches: bool) {
+        const PREFETCH_BYTES: isize = 1024;
+        let b_prefetch_distance = if prefetches { PREFETCH_BYTES } else { 0 };
         let (Block { m, n, k, a, b, c, .. }, kernels) = (*block, self.kernels);
         let (kernel, count) = (kernels.of(b.first.dtype).axpy[m - 1], n / kernels.lanes);
         for terms in blocks(k, AXPY_ROWS) {
@@ -22,7 +24,8 @@ impl<V: Visitor> Macrokernel<V> {
             let (a, first) = (a.at(0, terms.start), b.first.at(terms.start, 0));
             let done = if terms.len() == AXPY_ROWS { count * kernels.lanes } else { 0 };
             if done > 0 {
-                let args = GemmArgs { count, resumes, ..block.tile(kernels, kernels.lanes) };
+                let tile = block.tile(kernels, kernels.lanes);
+                let args = GemmArgs { count, resumes, b_prefetch_distance, ..tile };
                 self.visit(kernel, args, [a.origin, first.origin, c.origin]);
             }
             if done < n {

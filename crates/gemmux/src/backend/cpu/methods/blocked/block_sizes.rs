@@ -71,8 +71,10 @@ pub(super) enum BAccess {
     InPlace,
     /// A block is a few whole rows, and each sum resumes where the block before left it.
     AlongRows,
-    /// The same for rows from beyond L2, which the fused axpy kernel reads.
-    Axpy,
+    /// The same for rows from beyond L2, which the fused axpy kernel reads. It prefetches those from memory.
+    Axpy {
+        is_in_memory: bool,
+    },
     /// C is a single small tile, which is summed in blocks of [`SHORT_K`] to hide the FMA's
     /// latency.
     ShortBlocks,
@@ -153,7 +155,7 @@ impl BlockSizes {
             && row_bytes >= if needs_pages { PAGED_ROW_BYTES } else { WIDE_ROW_BYTES };
         // With more rows, the axpy kernel's many passes over the sums pay only for a B from memory.
         if reads_b_once && (is_in_memory || m < MIN_PREFETCHING_MR && b_bytes > l2 as f64) {
-            return along_rows(ALONG_ROWS_KC, BAccess::Axpy);
+            return along_rows(ALONG_ROWS_KC, BAccess::Axpy { is_in_memory });
         }
         let max_cached_bytes = if kernels.prefetches_each_line { l2 / 2 } else { l2 };
         let tiles_prefetch = prefers_whole_rows(context)

@@ -94,16 +94,16 @@ impl Blocked {
         let (product @ &Product { m, n, k, a, c, beta, .. }, kernels) =
             (&products.first, context.kernels);
         let block_len = match b_access {
-            BAccess::AlongRows | BAccess::Axpy => order::block_len(k, context),
+            BAccess::AlongRows | BAccess::Axpy { .. } => order::block_len(k, context),
             BAccess::Packed | BAccess::InPlace | BAccess::ShortBlocks => kc,
         };
         let is_one_pass =
-            k <= kc && !matches!(b_access, BAccess::Axpy | BAccess::ShortBlocks) || k == 0;
+            k <= kc && !matches!(b_access, BAccess::Axpy { .. } | BAccess::ShortBlocks) || k == 0;
         // Rows of C that are whole pages apart would stall each other in the axpy kernel's passes.
         let c_takes_sums = c.dtype == kernels.accumulator
             && c.has_contiguous_rows()
             && !product.mask.is_some_and(Mask::is_exact)
-            && (m == 1 || b_access != BAccess::Axpy);
+            && (m == 1 || !matches!(b_access, BAccess::Axpy { .. }));
         let sums = match (c_takes_sums, is_one_pass) {
             (true, true) => Sums::ScaledInC,
             (true, false) if beta == 0.0 => Sums::RawInC,
@@ -124,7 +124,7 @@ impl Blocked {
         };
         let prefetch = match b_access {
             BAccess::Packed | BAccess::InPlace => Prefetch::new(products, context),
-            BAccess::AlongRows | BAccess::Axpy | BAccess::ShortBlocks => Prefetch::NONE,
+            BAccess::AlongRows | BAccess::Axpy { .. } | BAccess::ShortBlocks => Prefetch::NONE,
         };
         let prefetches_whole_a =
             prefetch.a && prefetches_b && cost::bytes(a, m, kc) <= context.machine.l2 as f64 / 4.0;

@@ -226,7 +226,7 @@ impl Blocked {
         tiles: &mut Macrokernel<impl Visitor>,
     ) {
         match self.b_access {
-            BAccess::Axpy => tiles.cover_with_axpy(block),
+            BAccess::Axpy { is_in_memory } => tiles.cover_with_axpy(block, is_in_memory),
             BAccess::ShortBlocks => tiles.cover_with_short_blocks(block),
             BAccess::Packed | BAccess::InPlace | BAccess::AlongRows => tiles.cover(block, prefetch),
         }
