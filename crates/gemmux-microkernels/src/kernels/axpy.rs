@@ -45,13 +45,14 @@ pub unsafe fn fused_axpy<V: Vector, B: Element, const ROWS: usize>(
     let vector_bytes = V::LANES * size_of::<B>();
     let distance =
         if const { size_of::<V>() >= CACHE_LINE } { args.b_prefetch_distance } else { 0 };
-    let to_next_rows = AXPY_ROWS as isize * b_row_stride - (count * vector_bytes) as isize;
+    let to_next_rows =
+        b_row_stride.wrapping_mul(AXPY_ROWS as isize).wrapping_sub_unsigned(count * vector_bytes);
     macro_rules! axpy {
         ($vectors:literal) => {
             while count >= $vectors {
                 // Near the end of these rows, the prefetch goes on with the start of the next.
                 let wraps = (count * vector_bytes) as isize <= distance;
-                let ahead = b.wrapping_offset(distance + if wraps { to_next_rows } else { 0 });
+                let ahead = b.wrapping_offset(distance).wrapping_offset(if wraps { to_next_rows } else { 0 });
                 if distance > 0 {
                     for step in 0..AXPY_ROWS as isize {
                         prefetch_l1(ahead.wrapping_offset(step * b_row_stride));

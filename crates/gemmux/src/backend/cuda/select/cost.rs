@@ -210,8 +210,10 @@ impl Estimate<'_> {
                 [alone, blocks as f64 * self.overlapped([k_tile * k_tiles, store])],
             ),
         };
-        let (blocks, blocks_per_sm) =
-            (waves(launch.blocks as usize, self.gpu.multiprocessors), shape.blocks_per_sm as usize);
+        // A GeForce card's shared memory holds fewer blocks than its registers do.
+        let fitting = self.gpu.block_shared_bytes / spec.block().shared_bytes;
+        let blocks_per_sm = shape.blocks_per_sm.min(fitting) as usize;
+        let blocks = waves(launch.blocks as usize, self.gpu.multiprocessors);
         let work =
             (blocks / blocks_per_sm) as f64 * wave(blocks_per_sm) + wave(blocks % blocks_per_sm);
         c.pipelined_start

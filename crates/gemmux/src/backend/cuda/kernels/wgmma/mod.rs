@@ -1,6 +1,6 @@
 //! The persistent, warp-specialised kernel for compute capability 9.0.
 //!
-//! Each block stays resident and computes many tiles. One [`producer`] thread has the TMA load k
+//! A block usually stays resident for many tiles. One [`producer`] thread has the TMA load k
 //! tiles of A and B into a [`pipeline`] of stages in shared memory, where their rows of 128 bytes are
 //! swizzled. One or two [`consumer`] warpgroups multiply the stages with `wgmma`, and then run the
 //! epilogue. Two consumers either cooperate on a tile or take tiles in turn (ping-pong). The blocks
