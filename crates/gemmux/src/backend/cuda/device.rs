@@ -29,7 +29,7 @@ const MAX_CACHED_PROBLEMS: usize = 2048;
 struct Shared {
     card: Card,
     info: DeviceInfo,
-    kernels: CudaCatalogue,
+    catalogue: CudaCatalogue,
     workspaces: Arc<Workspaces>,
     known_answers: KnownAnswers,
     /// The process that loaded the driver.
@@ -53,7 +53,7 @@ impl CudaDevice {
     pub fn new(card: Card) -> Self {
         let info = describe(&card);
         let shared = Shared {
-            kernels: CudaCatalogue::new(card.gpu),
+            catalogue: CudaCatalogue::new(card.gpu),
             workspaces: Arc::new(Workspaces::new(card.gpu.max_workspace_bytes())),
             known_answers: KnownAnswers::new(&card, &info),
             process: fork::process_id(),
@@ -105,17 +105,17 @@ impl CudaDevice {
         &self,
         problem: &Problem,
         name: Option<&str>,
-        kernels: &CudaCatalogue,
+        catalogue: &CudaCatalogue,
     ) -> Result<Option<Prepared>> {
         let mut first_refusal = None;
-        let programs = rank(kernels, problem).into_iter().map(|ranked| ranked.config);
+        let programs = rank(catalogue, problem).into_iter().map(|ranked| ranked.config);
         for program in programs.filter(|it| name.is_none_or(|name| name == it.name())) {
             let context = self.card().context()?;
             let is_new = |source| !context.has_module(&source);
-            let is_layer = self.queue()?.serves_a_framework() && !kernels.is_for_grouped();
+            let is_layer = self.queue()?.serves_a_framework() && !catalogue.is_for_grouped();
             if is_layer && program.sources().any(is_new) {
                 // A kernel that doesn't compile is dealt with below.
-                let likely = precompile::related_sources(problem, &self.shared.kernels);
+                let likely = precompile::related_sources(problem, &self.shared.catalogue);
                 _ = context.modules(&Vec::from_iter(program.sources()), &likely);
             }
             match self.shared.known_answers.require(self.card(), &program) {
@@ -128,7 +128,7 @@ impl CudaDevice {
     }
 
     fn prepared(&self, problem: &Problem, kernel: Option<&str>) -> Result<Arc<Prepared>> {
-        let make = || match (self.compile(problem, kernel, &self.shared.kernels)?, kernel) {
+        let make = || match (self.compile(problem, kernel, &self.shared.catalogue)?, kernel) {
             (Some(prepared), _) => Ok(Arc::new(prepared)),
             (None, Some(name)) => Err(not_a_candidate(name, self, problem)),
             (None, None) => bail!(
@@ -149,7 +149,7 @@ impl CudaDevice {
     /// As for [`Kernel::run`].
     unsafe fn run(
         &self,
-        (prepared, kernels): (&Prepared, &CudaCatalogue),
+        (prepared, catalogue): (&Prepared, &CudaCatalogue),
         is_named: bool,
         inputs: Inputs<'_>,
     ) -> Result<()> {
@@ -160,12 +160,12 @@ impl CudaDevice {
                 tracing::info!("choosing again, with a smaller workspace: {cause}");
                 // Each refusal makes a framework empty its cache, so its requests shrink faster.
                 let divisor = if self.queue()?.serves_a_framework() { 8 } else { 2 };
-                let kernels = kernels.within(bytes / divisor);
+                let catalogue = catalogue.within(bytes / divisor);
                 let name = is_named.then(|| prepared.program.name());
                 let smaller =
-                    self.compile(&prepared.problem, name.as_deref(), &kernels)?.ok_or(cause)?;
+                    self.compile(&prepared.problem, name.as_deref(), &catalogue)?.ok_or(cause)?;
                 // SAFETY: the caller's contract, and a run that lacks its workspace queues nothing.
-                unsafe { self.run((&smaller, &kernels), is_named, inputs) }
+                unsafe { self.run((&smaller, &catalogue), is_named, inputs) }
             }
             outcome => outcome,
         }
@@ -177,7 +177,7 @@ struct CudaKernel {
     device: CudaDevice,
     prepared: Arc<Prepared>,
     /// The catalogue that it came from.
-    kernels: CudaCatalogue,
+    catalogue: CudaCatalogue,
     is_named: bool,
 }
 
@@ -189,7 +189,11 @@ impl Kernel for CudaKernel {
     unsafe fn run(&self, operands: &Operands<'_>) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe {
-            self.device.run((&self.prepared, &self.kernels), self.is_named, Inputs::plain(operands))
+            self.device.run(
+                (&self.prepared, &self.catalogue),
+                self.is_named,
+                Inputs::plain(operands),
+            )
         }
     }
 }
@@ -200,11 +204,11 @@ impl GroupedKernel for (CudaKernel, FaultFlag) {
     }
 
     unsafe fn run(&self, operands: &GroupedOperands<'_>) -> Result<()> {
-        let (CudaKernel { device, prepared, kernels, is_named }, fault) = self;
+        let (CudaKernel { device, prepared, catalogue, is_named }, fault) = self;
         fault.take()?;
         // SAFETY: the caller's contract, and the kernels check every index.
         unsafe {
-            device.run((prepared, kernels), *is_named, Inputs::grouped(operands, fault.address()))
+            device.run((prepared, catalogue), *is_named, Inputs::grouped(operands, fault.address()))
         }
     }
 }
@@ -261,7 +265,7 @@ impl Backend for CudaDevice {
     }
 
     fn ranking(&self) -> &dyn Ranking {
-        &self.shared.kernels
+        &self.shared.catalogue
     }
 
     /// The epilogue combines parts as the tensor cores lay them out, so even the fallback must use them.
@@ -273,8 +277,8 @@ impl Backend for CudaDevice {
         if !problem.is_quantised() || problem.is_native(role) {
             return problem.is_native(role);
         }
-        let Shared { kernels, reads_weights, .. } = &*self.shared;
-        let decide = || Ok(in_default_mode(|| kernels.prefers_quantised_kernel(problem)));
+        let Shared { catalogue, reads_weights, .. } = &*self.shared;
+        let decide = || Ok(in_default_mode(|| catalogue.prefers_quantised_kernel(problem)));
         reads_weights.get_or_make(problem, decide).unwrap_or(false)
     }
 
@@ -283,12 +287,12 @@ impl Backend for CudaDevice {
         // stream.
         self.queue()?;
         let prepared = self.prepared(problem, kernel)?;
-        let (kernels, is_named) = (self.shared.kernels, kernel.is_some());
-        Ok(Arc::new(CudaKernel { device: self.clone(), prepared, kernels, is_named }))
+        let (catalogue, is_named) = (self.shared.catalogue, kernel.is_some());
+        Ok(Arc::new(CudaKernel { device: self.clone(), prepared, catalogue, is_named }))
     }
 
     fn grouped_candidates(&self, grouped: &Grouped) -> Vec<Candidate> {
-        self.shared.kernels.for_grouped(grouped).candidates(&grouped.problem, None)
+        self.shared.catalogue.for_grouped(grouped).candidates(&grouped.problem, None)
     }
 
     fn prepare_grouped(
@@ -297,10 +301,10 @@ impl Backend for CudaDevice {
         kernel: Option<&str>,
     ) -> Result<Option<Arc<dyn GroupedKernel>>> {
         let (shared, context) = (&*self.shared, &self.queue()?.stream.context);
-        let kernels = shared.kernels.for_grouped(grouped);
-        let make = || match kernel.is_none() && shared.kernels.prefers_two_products(grouped) {
+        let catalogue = shared.catalogue.for_grouped(grouped);
+        let make = || match kernel.is_none() && shared.catalogue.prefers_two_products(grouped) {
             true => Ok(None),
-            false => Ok(self.compile(&grouped.problem, kernel, &kernels)?.map(Arc::new)),
+            false => Ok(self.compile(&grouped.problem, kernel, &catalogue)?.map(Arc::new)),
         };
         let key = (grouped.clone(), kernel.map(String::from));
         let Some(prepared) = shared.recent_grouped.get_or_make(&key, make)? else {
@@ -308,7 +312,7 @@ impl Backend for CudaDevice {
         };
         let fault = shared.fault.get().copied().map_or_else(|| FaultFlag::new(context), Ok)?;
         let kernel =
-            CudaKernel { device: self.clone(), prepared, kernels, is_named: kernel.is_some() };
+            CudaKernel { device: self.clone(), prepared, catalogue, is_named: kernel.is_some() };
         Ok(Some(Arc::new((kernel, *shared.fault.get_or_init(|| fault)))))
     }
 
@@ -316,7 +320,7 @@ impl Backend for CudaDevice {
         // SAFETY: the caller's contract.
         unsafe {
             self.run(
-                (&*self.prepared(problem, None)?, &self.shared.kernels),
+                (&*self.prepared(problem, None)?, &self.shared.catalogue),
                 false,
                 Inputs::plain(operands),
             )

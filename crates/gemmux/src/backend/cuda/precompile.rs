@@ -15,8 +15,9 @@ use crate::problem::{Batch, BatchAxis, Epilogue, Matrix, Problem};
 const WIDENING: usize = 4;
 
 /// The kernels of related products, the most urgent first.
-pub(super) fn related_sources(problem: &Problem, kernels: &CudaCatalogue) -> Vec<Source> {
-    let best = related(problem).into_iter().filter_map(|it| rank(kernels, &it).into_iter().next());
+pub(super) fn related_sources(problem: &Problem, catalogue: &CudaCatalogue) -> Vec<Source> {
+    let best =
+        related(problem).into_iter().filter_map(|it| rank(catalogue, &it).into_iter().next());
     best.flat_map(|best| Vec::from_iter(best.config.sources())).collect()
 }
 

@@ -29,7 +29,7 @@ struct SplitOperand {
     records: Array,
     /// This launch is needed only where a part of k is spread over several blocks.
     measure: Option<Launch>,
-    convert: Launch,
+    split: Launch,
 }
 
 impl SplitOperand {
@@ -39,7 +39,7 @@ impl SplitOperand {
         let strips = &mut builder.choices.emulation.strips;
         strips[1] = strips[0];
         let idle = |job: &Launch| Launch { blocks: 0, arrays: [None; Slot::COUNT], ..job.clone() };
-        Self { measure: self.measure.as_ref().map(idle), convert: idle(&self.convert), ..*self }
+        Self { measure: self.measure.as_ref().map(idle), split: idle(&self.split), ..*self }
     }
 }
 
@@ -108,12 +108,12 @@ pub(crate) fn add_launches(builder: &mut Builder<'_>, product: &Product) -> Opti
         Some(a) => a.reused(builder),
         None => split_operand(builder, product, 1)?,
     };
-    let (measure, convert, records, planes) = match a {
-        Some(a) => (a.measure, Some(a.convert), Some(a.records), a.planes),
+    let (measure, split, records, planes) = match a {
+        Some(a) => (a.measure, Some(a.split), Some(a.records), a.planes),
         None => (None, None, None, product.operands[0]),
     };
     builder.push_together([measure, b.measure])?;
-    builder.push_together([convert, Some(b.convert)])?;
+    builder.push_together([split, Some(b.split)])?;
 
     let planes = Product { operands: [planes, b.planes], ..*product };
     // The fallback recomputes the tile that one warpgroup or one block checks as a whole.
@@ -195,9 +195,9 @@ fn split_operand(
         let launch = launch.with(Slot::A, source).with(Slot::C, planes);
         Some(launch.with(Slot::RecordsOfA, records).with(Slot::Auxiliary, partials))
     };
-    let (measure, convert) = match pieces {
+    let (measure, split) = match pieces {
         1 => (None, launch(Pass::Both)?),
         _ => (Some(launch(Pass::Measure)?), launch(Pass::Split)?),
     };
-    Some(SplitOperand { planes, records, measure, convert })
+    Some(SplitOperand { planes, records, measure, split })
 }

@@ -27,12 +27,12 @@ pub(crate) struct Shape {
 pub(crate) struct Spec {
     pub shape: Shape,
     pub input: Float,
-    pub work: Work,
+    pub operation: Operation,
     pub epilogue: EpilogueSpec,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Work {
+pub(crate) enum Operation {
     Multiply([Access; 2]),
     /// The split-K reduction adds the k matrices in A, which are read in vectors of this width. Its
     /// tile has one row.
@@ -75,7 +75,7 @@ impl Spec {
 
     /// The consecutive elements of k that one thread takes before the next member's turn.
     pub fn k_run(&self) -> u32 {
-        let Work::Multiply(accesses) = self.work else { return 1 };
+        let Operation::Multiply(accesses) = self.operation else { return 1 };
         let k_major = accesses.into_iter().filter(|access| access.major == Major::K);
         k_major.map(|access| access.width).max().unwrap_or(1)
     }
@@ -158,8 +158,8 @@ pub(crate) fn generate(spec: &Spec) {
 
 fn operands(spec: &Spec, tile: &Tile, [row, col]: [Word; 2], k: Word) -> Vec<OperandRows> {
     let rows = [(row, spec.shape.rows, Slot::A.rows()), (col, spec.shape.cols, Slot::B.rows())];
-    match spec.work {
-        Work::Multiply(accesses) => {
+    match spec.operation {
+        Operation::Multiply(accesses) => {
             let operand = |index: usize| {
                 let slot = Slot::OPERANDS[index];
                 let start = slot.origin(tile).step(k, slot.col_stride());
@@ -168,7 +168,7 @@ fn operands(spec: &Spec, tile: &Tile, [row, col]: [Word; 2], k: Word) -> Vec<Ope
             };
             vec![operand(0), operand(1)]
         }
-        Work::AddParts(width) => {
+        Operation::AddParts(width) => {
             let (slot, access) = (Slot::A, Access { major: Major::Mn, width });
             let start = slot.origin(tile).step(row, slot.row_stride()).step(k, slot.part_stride());
             let walk = (start, slot.col_stride(), slot.part_stride());

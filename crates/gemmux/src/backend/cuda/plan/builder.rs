@@ -103,9 +103,9 @@ impl<'a> Builder<'a> {
                 }
                 let accesses =
                     [a.access(shape.rows, shape.thread_k), b.access(shape.cols, shape.thread_k)];
-                let (work, epilogue) =
-                    (direct::Work::Multiply(accesses), product.epilogue(shape.cols));
-                let spec = direct::Spec { shape, input: product.input(), work, epilogue };
+                let (operation, epilogue) =
+                    (direct::Operation::Multiply(accesses), product.epilogue(shape.cols));
+                let spec = direct::Spec { shape, input: product.input(), operation, epilogue };
                 self.direct_launch(product, spec, self.parts)?
             }
             Family::Quantised(shape) => self.quantised_launch(product, shape)?,
@@ -217,9 +217,9 @@ impl<'a> Builder<'a> {
         let team = *self.choices.reduction_team.get_or_insert(team);
         let interleaved = (256 / team).min(32);
         let shape = direct::Shape { rows: 1, cols: COLS, thread_k: 4, team, interleaved };
-        let work = direct::Work::AddParts(sums.width(Major::ROW, COLS));
+        let operation = direct::Operation::AddParts(sums.width(Major::ROW, COLS));
         let spec =
-            direct::Spec { shape, input: sums.dtype, work, epilogue: product.epilogue(COLS) };
+            direct::Spec { shape, input: sums.dtype, operation, epilogue: product.epilogue(COLS) };
         let mut launch = self.direct_launch(product, spec, Parts { count: 1, len: parts })?;
         launch.arrays[Slot::B as usize] = None;
         launch.sizes[2] = parts;

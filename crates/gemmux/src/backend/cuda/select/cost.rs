@@ -223,9 +223,9 @@ impl Estimate<'_> {
     fn direct(&self, spec: &direct::Spec) -> f64 {
         let (shape, launch, c) = (&spec.shape, self.launch, self.constants);
         let size = spec.input.size() as f64;
-        let (operands, copies) = match spec.work {
-            direct::Work::Multiply(accesses) => (accesses.map(Some), 1.0),
-            direct::Work::AddParts(width) => {
+        let (operands, copies) = match spec.operation {
+            direct::Operation::Multiply(accesses) => (accesses.map(Some), 1.0),
+            direct::Operation::AddParts(width) => {
                 ([None, Some(Access { major: Major::Mn, width })], launch.sizes[2] as f64)
             }
         };

@@ -4,7 +4,7 @@
 //! Any tile of that unit may run it, with either operand first. Emulated f32 is no such unit, because
 //! a whole tile falls back for the sake of one row.
 
-use super::catalogue::{INVARIANT_FMA, INVARIANT_MMA, INVARIANT_WGMMA, quantised_shape};
+use super::families::{INVARIANT_FMA, INVARIANT_MMA, INVARIANT_WGMMA, quantised_shape};
 use crate::backend::cuda::gpu::Gpu;
 use crate::backend::cuda::kernels::pipelined::Unit;
 use crate::backend::cuda::kernels::quantised::{self, Method, Stage};

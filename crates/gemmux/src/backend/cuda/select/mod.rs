@@ -1,8 +1,8 @@
 //! A GPU's [`Catalogue`]: its kernels, their legal programs for a product, and their predicted times.
 
-mod catalogue;
 mod constants;
 mod cost;
+mod families;
 mod invariance;
 mod quantised;
 #[cfg(test)]
@@ -12,7 +12,7 @@ mod warp_specialised;
 pub(super) use constants::Constants;
 pub(super) use cost::Estimate;
 
-use self::catalogue::{families, grouped_families, quantised_families};
+use self::families::{families, grouped_families, quantised_families};
 use super::emulation;
 use super::gpu::Gpu;
 use super::kernels::pipelined::Unit;

@@ -67,7 +67,7 @@ pub(super) fn is_readable(problem: &Problem) -> bool {
 }
 
 /// The work of one block.
-struct Work {
+struct BlockCost {
     /// The cycles of one step: on a multiprocessor that has enough warps, and for one warp alone.
     throughput: f64,
     latency: f64,
@@ -85,8 +85,8 @@ impl Estimate<'_> {
         let tile_bytes = layout.sections().end as f64;
         let unit_bytes = tile_bytes / layout.units() as f64;
         let work = match shape.method {
-            Method::Wgmma => self.wgmma_work(spec, unit_bytes),
-            Method::Mma | Method::Fma => self.sliced_work(spec, unit_bytes),
+            Method::Wgmma => self.wgmma_cost(spec, unit_bytes),
+            Method::Mma | Method::Fma => self.sliced_cost(spec, unit_bytes),
         };
         let steps = launch.parts.len.min(k).div_ceil(spec.units() as usize * UNIT);
         let [of_block, of_warp] =
@@ -148,7 +148,7 @@ impl Estimate<'_> {
             + f64::from(spec.spans()) * c.quantised_group
     }
 
-    fn sliced_work(&self, spec: &quantised::Spec, unit_bytes: f64) -> Work {
+    fn sliced_cost(&self, spec: &quantised::Spec, unit_bytes: f64) -> BlockCost {
         let (shape, c) = (&spec.shape, self.constants);
         let [tiles, rows, loaded_rows, units, spans] =
             [shape.tiles, shape.rows, shape.loaded_rows(), spec.units(), spec.spans()]
@@ -181,7 +181,7 @@ impl Estimate<'_> {
             }
         };
         let pieces = f64::from(shape.warps * shape.tiles * shape.rows.div_ceil(MMA_ROWS));
-        Work {
+        BlockCost {
             throughput,
             latency: waiting + instructions * c.quantised_instruction_latency,
             start: c.quantised_start,
@@ -190,7 +190,7 @@ impl Estimate<'_> {
         }
     }
 
-    fn wgmma_work(&self, spec: &quantised::Spec, unit_bytes: f64) -> Work {
+    fn wgmma_cost(&self, spec: &quantised::Spec, unit_bytes: f64) -> BlockCost {
         let (shape, c, stage) = (&spec.shape, self.constants, Stage(*spec));
         let [tiles, warps, rows, cols, units, row_bytes] =
             [shape.tiles, shape.warps, shape.rows, shape.cols(), spec.units(), stage.row_bytes()]
@@ -217,7 +217,7 @@ impl Estimate<'_> {
             _ => (c.quantised_cluster_start, c.quantised_cluster_element),
         };
         let storing = c.quantised_wgmma_store_per_byte * spec.epilogue.dtype.size() as f64;
-        Work {
+        BlockCost {
             throughput: norm(c.quantised_wgmma_overlap, limits),
             latency: c.quantised_wgmma_latency / f64::from(stage.count())
                 + instructions * c.quantised_wgmma_instruction_latency,
