@@ -68,8 +68,13 @@ const SHAPES: [[usize; 4]; 15] = [
 ];
 
 /// B is far larger than any level 2 cache. k is cut into parts with and without a rest.
-const AXPY_SHAPES: [[usize; 4]; 4] =
-    [[1, 1, 1101, 1024], [1, 2, 1040, 1037], [1, 1, 250_003, 5], [1, 5, 2103, 2061]];
+const AXPY_SHAPES: [[usize; 4]; 5] = [
+    [1, 1, 1101, 1024],
+    [1, 2, 1040, 1037],
+    [1, 1, 250_003, 5],
+    [1, 5, 2103, 2061],
+    [1, 2, 261, 16_411],
+];
 
 /// B exceeds half of any level 2 cache, and meets one to a few micro-panels of A.
 const FEW_ROW_SHAPES: [[usize; 4]; 4] =

@@ -7,7 +7,7 @@
 //! | NC | a KC x NC block of B | half of L2, or a quarter if the next block is prefetched |
 //! | MC | MC rows of packed A, or of sums that await the epilogue | half of L1 |
 
-use gemmux_microkernels::{MIN_PREFETCHING_COLS, MIN_PREFETCHING_MR};
+use gemmux_microkernels::{CACHE_LINE, MIN_PREFETCHING_COLS, MIN_PREFETCHING_MR};
 
 use super::{Context, Product, Products, SHORT_K, cost, even_block, order};
 
@@ -50,6 +50,9 @@ const WIDE_ROW_BYTES: usize = 2048;
 
 /// From memory, or with AVX2, it follows rows side by side only if each has its own pages.
 const PAGED_ROW_BYTES: usize = 4096;
+
+/// With AVX-512, the axpy kernel's own prefetch keeps up with rows of at least this many bytes.
+const MIN_AXPY_ROW_BYTES: usize = 512;
 
 /// One core can count on the larger of these two shares of L3.
 const L2_SIZES_IN_L3: usize = 8;
@@ -154,7 +157,14 @@ impl BlockSizes {
         let reads_b_once = micro_panels == 1
             && row_bytes >= if needs_pages { PAGED_ROW_BYTES } else { WIDE_ROW_BYTES };
         // With more rows, the axpy kernel's many passes over the sums pay only for a B from memory.
-        if reads_b_once && (is_in_memory || m < MIN_PREFETCHING_MR && b_bytes > l2 as f64) {
+        let suits_axpy = is_in_memory || m < MIN_PREFETCHING_MR && b_bytes > l2 as f64;
+        // Tiles of so few rows would take as long to prefetch the next block as to multiply theirs.
+        let axpy_prefetches_faster = is_in_memory
+            && m < MIN_PREFETCHING_MR
+            && kernels.lanes * kernels.accumulator.size() >= CACHE_LINE
+            && !prefers_whole_rows(context)
+            && row_bytes.min(n * b.dtype.size()) >= MIN_AXPY_ROW_BYTES;
+        if reads_b_once && suits_axpy || axpy_prefetches_faster {
             return along_rows(ALONG_ROWS_KC, BAccess::Axpy { is_in_memory });
         }
         let max_cached_bytes = if kernels.prefetches_each_line { l2 / 2 } else { l2 };
