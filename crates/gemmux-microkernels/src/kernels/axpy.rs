@@ -16,8 +16,9 @@ use crate::simd::{Vector, unrolled};
 /// streams from memory.
 pub const AXPY_ROWS: usize = 8;
 
-/// Acts as a microkernel for adjacent tiles of one whole vector, with a `k` of [`AXPY_ROWS`].
-/// Its prefetch distance is along the rows, and 0 turns that prefetch off.
+/// Acts as a microkernel for adjacent tiles of one whole vector, with a `k` of [`AXPY_ROWS`], an
+/// `alpha` of 1 and a `beta` of 0. Its prefetch distance is along the rows, and 0 turns that
+/// prefetch off.
 ///
 /// # Safety
 /// The CPU must have `V`'s instructions, and every element of every tile must be valid.
@@ -26,6 +27,8 @@ pub unsafe fn fused_axpy<V: Vector, B: Element, const ROWS: usize>(
     args: &GemmArgs,
     (a, mut b, mut c): (*const u8, *const u8, *mut u8),
 ) {
+    // A tile has only eight FMAs for each row, so testing the scalars would slow it by a sixth.
+    let args = &GemmArgs { alpha: 1.0, beta: 0.0, ..*args };
     let GemmArgs { mut count, a_row_stride, a_col_stride, b_row_stride, .. } = *args;
     // SAFETY: the CPU has the instructions.
     let mut a_values = [[unsafe { V::zero() }; ROWS]; AXPY_ROWS];
@@ -43,17 +46,16 @@ pub unsafe fn fused_axpy<V: Vector, B: Element, const ROWS: usize>(
         black_box(&mut a_values);
     }
     let vector_bytes = V::LANES * size_of::<B>();
-    let distance =
-        if const { size_of::<V>() >= CACHE_LINE } { args.b_prefetch_distance } else { 0 };
+    let distance = args.b_prefetch_distance;
     let to_next_rows =
         b_row_stride.wrapping_mul(AXPY_ROWS as isize).wrapping_sub_unsigned(count * vector_bytes);
     macro_rules! axpy {
-        ($vectors:literal) => {
+        ($vectors:literal, prefetches: $prefetches:literal) => {
             while count >= $vectors {
-                // Near the end of these rows, the prefetch goes on with the start of the next.
-                let wraps = (count * vector_bytes) as isize <= distance;
-                let ahead = b.wrapping_offset(distance).wrapping_offset(if wraps { to_next_rows } else { 0 });
-                if distance > 0 {
+                if $prefetches {
+                    // Near the end of these rows, the prefetch goes on with the start of the next.
+                    let wraps = (count * vector_bytes) as isize <= distance;
+                    let ahead = b.wrapping_offset(distance).wrapping_offset(if wraps { to_next_rows } else { 0 });
                     for step in 0..AXPY_ROWS as isize {
                         prefetch_l1(ahead.wrapping_offset(step * b_row_stride));
                     }
@@ -79,10 +81,13 @@ pub unsafe fn fused_axpy<V: Vector, B: Element, const ROWS: usize>(
             }
         };
     }
+    if const { size_of::<V>() >= CACHE_LINE } && distance > 0 {
+        axpy!(1, prefetches: true);
+    }
     // With AVX2, widening is bound by the instruction count, so each iteration takes a whole cache
     // line.
     if const { V::PREFETCHES_EACH_LINE && size_of::<B>() < size_of::<V::Scalar>() && ROWS <= 2 } {
-        axpy!(4);
+        axpy!(4, prefetches: false);
     }
-    axpy!(1);
+    axpy!(1, prefetches: false);
 }
