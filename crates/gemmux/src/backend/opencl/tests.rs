@@ -187,6 +187,7 @@ fn cutting_a_product_into_launches_changes_no_bit() {
     let values: Vec<f32> = (0..1 << 22).map(|_| random.f32()).collect();
     for (kernel, [m, n, k]) in [
         ("tile_64x128", [33, 300, 9000]),
+        ("tile_64x128", [33, 130, 20_001]),
         ("tile_32x32_split", [9, 33, 70_001]),
         ("gemv_4x4", [3, 5, 600_001]),
         ("direct_4x4", [50, 250, 8193]),
