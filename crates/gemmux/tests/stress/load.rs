@@ -76,10 +76,13 @@ fn ever_new_shapes() -> Result<()> {
                 count("/proc/self/fd") + count("/proc/self/task"),
             ))
         };
-        // The products of the second run alone would leave over 200 MB.
-        let ((bytes, handles), (later_bytes, later_handles)) = (run(3000)?, run(6000)?);
-        assert!(later_bytes < bytes + (48 << 20), "{device}: {bytes}, then {later_bytes} bytes");
-        assert!(later_handles <= handles + 16, "{device}: {handles}, then {later_handles} handles");
+        let marks = [run(3000)?, run(2000)?, run(2000)?, run(2000)?];
+        // A leak grows in every run, and one run's products alone would leave over 60 MB. A kernel
+        // that is first needed late is a single step, which the median leaves out.
+        let mut growths = [0, 1, 2].map(|run| marks[run + 1].0.saturating_sub(marks[run].0));
+        growths.sort_unstable();
+        assert!(growths[1] < 16 << 20, "{device}: bytes and handles of {marks:?}");
+        assert!(marks[3].1 <= marks[0].1 + 16, "{device}: bytes and handles of {marks:?}");
     }
     Ok(())
 }
