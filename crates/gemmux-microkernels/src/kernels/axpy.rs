@@ -27,7 +27,7 @@ pub unsafe fn fused_axpy<V: Vector, B: Element, const ROWS: usize>(
     args: &GemmArgs,
     (a, mut b, mut c): (*const u8, *const u8, *mut u8),
 ) {
-    // A tile has only eight FMAs for each row, so testing the scalars would slow it by a sixth.
+    // A tile has only eight FMAs for each row, so the loops test neither scalar nor the distance.
     let args = &GemmArgs { alpha: 1.0, beta: 0.0, ..*args };
     let GemmArgs { mut count, a_row_stride, a_col_stride, b_row_stride, .. } = *args;
     // SAFETY: the CPU has the instructions.

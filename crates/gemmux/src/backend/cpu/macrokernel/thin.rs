@@ -16,15 +16,22 @@ impl<V: Visitor> Macrokernel<V> {
     /// `beta` of 0. The axpy kernel takes the whole vectors, and ordinary tiles the ragged edges.
     pub fn cover_with_axpy(&mut self, block: &Block, prefetches: bool) {
         const PREFETCH_BYTES: isize = 1024;
-        let b_prefetch_distance = if prefetches { PREFETCH_BYTES } else { 0 };
+        debug_assert_eq!((block.alpha, block.beta), (1.0, 0.0));
         let (Block { m, n, k, a, b, c, .. }, kernels) = (*block, self.kernels);
         let (kernel, count) = (kernels.of(b.first.dtype).axpy[m - 1], n / kernels.lanes);
+        let tile = block.tile(kernels, kernels.lanes);
+        let row_bytes = (n * b.first.dtype.size()) as isize;
+        let b_prefetch_distance = match prefetches {
+            true if tile.b_row_stride == row_bytes => PREFETCH_BYTES,
+            // A prefetch further ahead than one row's length would land between the rows.
+            true => PREFETCH_BYTES.min(row_bytes),
+            false => 0,
+        };
         for terms in blocks(k, AXPY_ROWS) {
             let resumes = block.resumes || terms.start > 0;
             let (a, first) = (a.at(0, terms.start), b.first.at(terms.start, 0));
             let done = if terms.len() == AXPY_ROWS { count * kernels.lanes } else { 0 };
             if done > 0 {
-                let tile = block.tile(kernels, kernels.lanes);
                 let args = GemmArgs { count, resumes, b_prefetch_distance, ..tile };
                 self.visit(kernel, args, [a.origin, first.origin, c.origin]);
             }

@@ -51,7 +51,7 @@ const WIDE_ROW_BYTES: usize = 2048;
 /// From memory, or with AVX2, it follows rows side by side only if each has its own pages.
 const PAGED_ROW_BYTES: usize = 4096;
 
-/// With AVX-512, the axpy kernel's own prefetch keeps up with rows of at least this many bytes.
+/// On AMD's AVX-512, the axpy kernel's own prefetch keeps up with rows of at least this many bytes.
 const MIN_AXPY_ROW_BYTES: usize = 512;
 
 /// One core can count on the larger of these two shares of L3.
