@@ -138,7 +138,7 @@ impl Plan {
     /// Turns on blocked summation if each part is long enough to need it. Invariant products always
     /// have it, because it also evens out the signs of zeros that padding along k can change.
     fn with_blocked_sum_if_long(mut self) -> Self {
-        // Blocked summation slows the largest tiles by an eighth, so they start on it later.
+        // Blocked summation slows the largest tiles most, so they start on it later.
         let is_largest = self.split.is_none() && self.program.method.thread_sums() >= 64;
         let longest = BLOCK_TERMS * if is_largest { 4 } else { self.k_lanes() };
         // Sums of integers are exact.
