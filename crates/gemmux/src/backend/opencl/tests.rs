@@ -179,6 +179,20 @@ fn the_suite_notices_a_lost_tail_and_a_long_sum() {
 }
 
 #[test]
+fn a_loop_for_each_block_changes_no_bit() {
+    let flat = open(|it| it.planted_fault = Some(["#define NESTS_BLOCKS", ""]));
+    let Some((nested, flat)) = open(|_| ()).zip(flat) else { return };
+    let ([m, n, k], mut random) = ([64, 128, 20_001], fastrand::Rng::with_seed(1));
+    let values: Vec<f32> = (0..k * (m + n)).map(|_| random.f32()).collect();
+    let (a, b) = values.split_at(m * k);
+    let (a, b) = (View::new(a, [m, k]).unwrap(), View::new(b, [k, n]).unwrap());
+    let product = Gemm::new(a, b).kernel("tile_64x128");
+    let [nested, flat] = [&nested, &flat]
+        .map(|device| product.clone().on(device).compute().unwrap().to_vec().unwrap());
+    assert!(nested == flat);
+}
+
+#[test]
 fn cutting_a_product_into_launches_changes_no_bit() {
     let cut =
         |seconds| open(|it| (it.hardware.cores, it.hardware.seconds_per_launch) = (1, seconds));

@@ -69,24 +69,49 @@ KERNEL(Input, Input) {
     for (int is_whole = WHOLE_STEPS; is_whole >= 0; is_whole--) {
 #pragma unroll 1
         for (; is_whole ? is_aligned && k_left >= 2 * TILE_K : k_left > 0;) {
-            STORE_A(stages + stage);
-            STORE_B(stages + stage, is_whole);
-            k_left -= TILE_K;
-            // A compiler may delay loads to save registers, but not past a barrier.
-            if (!is_whole) BARRIER();
-            if (is_whole || ALWAYS_PREFETCHES || k_left > 0) {
-                PREFETCH_A(is_whole);
-                PREFETCH_B(is_whole);
-            }
-            if (is_whole) BARRIER();
-            multiply_step(&acc, position, stages + stage, PANEL_B(stages + stage));
-#if STAGES == 2
-            // No thread refills this stage before all have passed the barrier of the next step.
-            stage ^= STAGE_LEN;
-#else
-            BARRIER();
+#if defined(NESTS_BLOCKS)
+            int steps_left = BLOCK_TERMS / TILE_K - steps % (BLOCK_TERMS / TILE_K);
+            steps += steps_left;
+#pragma unroll 1
+            for (; steps_left > 0 && (is_whole ? k_left >= 2 * TILE_K : k_left > 0); steps_left--)
 #endif
-#if BLOCKED_SUM
+            {
+                STORE_A(stages + stage);
+                STORE_B(stages + stage, is_whole);
+                k_left -= TILE_K;
+                // A compiler may delay loads to save registers, but not past a barrier.
+                if (!is_whole) BARRIER();
+                if (is_whole || ALWAYS_PREFETCHES || k_left > 0) {
+                    PREFETCH_A(is_whole);
+                    PREFETCH_B(is_whole);
+                }
+                if (is_whole) BARRIER();
+                multiply_step(&acc, position, stages + stage, PANEL_B(stages + stage));
+#if STAGES == 2
+                // No thread refills this stage before all have passed the barrier of the next step.
+                stage ^= STAGE_LEN;
+#else
+                BARRIER();
+#endif
+            }
+#if defined(NESTS_BLOCKS)
+            steps -= steps_left;
+            if (steps_left == 0) {
+                collect_sums(&acc, position, stages);
+                // Unrolled, this loop would load many totals at once, each into a register.
+#pragma unroll 1
+                for (int i = 0; i < THREAD_M; i++) {
+#pragma unroll
+                    for (int j = 0; j < THREAD_VECTORS; j++) {
+                        totals[j * THREAD_M + i] += shift_out(acc.sums[j], THREAD_M);
+                    }
+                }
+#pragma unroll
+                for (int i = 0; i < THREAD_VECTORS * THREAD_M; i++) {
+                    acc.sums[i / THREAD_M][i % THREAD_M] = (Acc4)(0);
+                }
+            }
+#elif BLOCKED_SUM
             if (++steps % (BLOCK_TERMS / TILE_K) == 0) {
                 collect_sums(&acc, position, stages);
 #pragma unroll
