@@ -141,20 +141,22 @@ impl AnyPlan {
     /// # Safety
     /// They must be valid, and like those that the plan was made for.
     #[inline(always)]
-    pub(super) unsafe fn run_at(&self, origins @ [a, b, c]: [Address<'_>; 3]) -> Result<()> {
+    pub(super) unsafe fn run_at(&self, origins: [*mut u8; 3]) -> Result<()> {
+        let [a, b, c] = origins.map(Address::Host);
         match self.job.on_cpu(a.is(b)) {
             // SAFETY: the caller's contract.
             Some(kernel) => unsafe { kernel.run(&Operands { a, b, c, ..self.scalars }) },
-            None => self.run_in_steps_at(origins),
+            None => self.run_in_steps_at(origins[0], origins[1], origins[2]),
         }
     }
 
+    /// The origins are separate arguments, so that the fast path keeps them in registers.
     #[inline(never)]
-    fn run_in_steps_at(&self, origins: [Address<'_>; 3]) -> Result<()> {
-        let [a, b, c] = [0, 1, 2].map(|role| {
+    fn run_in_steps_at(&self, a: *mut u8, b: *mut u8, c: *mut u8) -> Result<()> {
+        let [a, b, c] = [(0, a), (1, b), (2, c)].map(|(role, origin)| {
             let OperandSpec { dtype, layout, is_conjugated, .. } =
                 *self.specs[role].as_ref().expect("only a bias is optional");
-            Array { is_conjugated, ..Array::at(origins[role], dtype, layout) }
+            Array { is_conjugated, ..Array::on_host(origin, dtype, layout) }
         });
         self.check_and_run(&a, &b, None, &c)
     }
@@ -173,9 +175,11 @@ impl AnyPlan {
             && of_a.is_like_plain(a)
             && of_b.is_like_plain(b)
             && of_c.is_like_plain(c)
+            && let (Address::Host(a), Address::Host(b), Address::Host(c)) =
+                (a.origin, b.origin, c.origin)
         {
             // SAFETY: arrays are valid, and these are like the plan's.
-            return unsafe { self.run_at([a.origin, b.origin, c.origin]) };
+            return unsafe { self.run_at([a, b, c]) };
         }
         self.check_and_run(a, b, bias, c)
     }

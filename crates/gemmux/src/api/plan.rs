@@ -4,7 +4,6 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::{AnyPlan, Device, Explanation, Operand, Output, RightOperand};
-use crate::backend::Address;
 use crate::error::Result;
 use crate::format::{Element, ResultOf};
 
@@ -72,9 +71,8 @@ impl<T: Element, R: Element> Plan<T, R> {
     /// [`ViewMut::from_raw_parts`](crate::ViewMut::from_raw_parts), and C must overlap no input.
     #[inline]
     pub unsafe fn run_unchecked(&self, a: *const T, b: *const T, c: *mut R) -> Result<()> {
-        let origins = [a.cast_mut().cast(), b.cast_mut().cast(), c.cast()].map(Address::Host);
         // SAFETY: the caller's contract.
-        unsafe { self.any.run_at(origins) }
+        unsafe { self.any.run_at([a.cast_mut().cast(), b.cast_mut().cast(), c.cast()]) }
     }
 
     /// The same plan with run-time types, which also runs the operands of a

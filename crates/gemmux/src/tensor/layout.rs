@@ -207,7 +207,7 @@ impl Layout {
 /// Layouts are equal when they reach the same elements in the same order, so the stride of an
 /// axis of length 1 doesn't count.
 impl PartialEq for Layout {
-    #[inline]
+    #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
         // Plans compare on every run, and mostly vectors and matrices with the very same strides.
         let matrix = |layout: &Self| {
@@ -222,6 +222,7 @@ impl PartialEq for Layout {
 }
 
 impl Layout {
+    #[inline(never)]
     fn has_the_axes_of(&self, other: &Self) -> bool {
         self.rank == other.rank
             && self
