@@ -46,8 +46,8 @@ INLINE size_t grid_threads(Ids ids) { return get_global_size(0); }
 // Adding 1 to erf would cancel the whole negative tail.
 #define NORMAL_CDF(x) (LITERAL(0.5) * erfc(x * LITERAL(-0.70710678118654752)))
 
-// On an H100, this tile keeps three workgroups on a core only if each block of k has a loop of its own.
-#if BLOCKED_SUM && defined(INPUT_F32) && TILE_M == 64 && TILE_N == 128 && !GROUPED
+// On an H100, the largest tiles are faster in f32 and f64 if each block of k has a loop of its own.
+#if BLOCKED_SUM && (defined(INPUT_F32) || defined(INPUT_F64)) && THREAD_M * THREAD_N >= 64 && !GROUPED
 #define NESTS_BLOCKS
 #endif
 

@@ -186,10 +186,12 @@ fn a_loop_for_each_block_changes_no_bit() {
     let values: Vec<f32> = (0..k * (m + n)).map(|_| random.f32()).collect();
     let (a, b) = values.split_at(m * k);
     let (a, b) = (View::new(a, [m, k]).unwrap(), View::new(b, [k, n]).unwrap());
-    let product = Gemm::new(a, b).kernel("tile_64x128");
-    let [nested, flat] = [&nested, &flat]
-        .map(|device| product.clone().on(device).compute().unwrap().to_vec().unwrap());
-    assert!(nested == flat);
+    for kernel in ["tile_64x128", "tile_128x128"] {
+        let product = Gemm::new(a, b).kernel(kernel);
+        let [nested, flat] = [&nested, &flat]
+            .map(|device| product.clone().on(device).compute().unwrap().to_vec().unwrap());
+        assert!(nested == flat, "{kernel}");
+    }
 }
 
 #[test]
