@@ -31,6 +31,8 @@ class Side:
         variables = os.environ | {"CUDA_CACHE_PATH": str(cache), "GEMMUX_CACHE_DIR": str(cache)}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = stack.enter_context(subprocess.Popen(command, env=variables, **pipes))
+        # Programs set up one at a time, because their BLAS threads would starve each other.
+        self.answer()
 
     def answer(self) -> Any:
         assert self.process.stdout
@@ -56,8 +58,6 @@ def compare(name: str, pause: float, options: argparse.Namespace) -> float:
         warm = [Side(stack, under, name, caches / "ours")] if options.first_step else []
         primer = [Side(stack, [], name, caches / "primer")] if options.first_step else []
         sides = [*primer, stock, ours, *warm]
-        for side in sides:
-            side.answer()
         firsts = [side.step(pause) for side in sides][len(primer) :]
         rounds: list[list[float]] = []
         end = time.perf_counter() + LEAST_SECONDS
