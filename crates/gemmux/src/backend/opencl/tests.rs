@@ -158,6 +158,19 @@ fn known_answers_reach_the_edges_the_epilogue_and_every_pass() {
 }
 
 #[test]
+fn a_known_answer_reaches_the_second_block_of_a_launch() {
+    let cache = tempfile::tempdir().unwrap();
+    let fault = ["steps += steps_left;", "if (steps > 0) k_left = 0; steps += steps_left;"];
+    let Some(device) = miscompiling(fault, cache.path()) else { return };
+    let ([m, n, k], kernel) = ([64, 128, 20_001], "tile_64x128");
+    let ones = vec![1.0_f32; k * n];
+    let (a, b) = (View::new(&ones[..m * k], [m, k]).unwrap(), View::new(&ones, [k, n]).unwrap());
+    let outcome = Gemm::new(a, b).on(&device).kernel(kernel).compute();
+    let refusal = outcome.err().map(|cause| cause.to_string()).unwrap_or_default();
+    assert!(refusal.ends_with("known f32 product wrong"), "{refusal}");
+}
+
+#[test]
 fn the_suite_notices_a_lost_tail_and_a_long_sum() {
     let faults = [
         ("tails", ["LITERAL(0.5) * erfc(", "LITERAL(0.5) - LITERAL(0.5) * erf("]),

@@ -45,9 +45,9 @@ fn small_plan(real: &Plan, variant: usize) -> (Plan, LaunchLimit) {
     }
     let mut limit = LaunchLimit::NONE;
     if program.sums_in_blocks && is_last {
-        // A launch ends after a block, and the next carries on. A matrix kernel reuses its stage at
-        // the end of a block, so it also has to carry on within a launch.
-        let blocks = if program.method.uses_matrix_units() { 2 } else { 1 };
+        // A launch ends after a block, and the next carries on. A tile also has to carry on within a
+        // launch, because it may reuse its stage or enter a loop again at the end of a block.
+        let blocks = if matches!(program.method, Method::Tile(_)) { 2 } else { 1 };
         let chunk_len = blocks * BLOCK_TERMS * plan.k_lanes();
         (sizes, part_len) = ([3, 5], chunk_len + 3 * round);
         limit = LaunchLimit::in_chunks(program, 2, chunk_len);
