@@ -1,8 +1,8 @@
 //! Split-K, for a result that is too small or has too few rows to be shared among threads.
 //!
 //! The parts run as a batch of plain products into a workspace, and are then added in order. The
-//! cuts depend on the sizes alone, so the bits are the same with any number of threads. In an invariant
-//! product each part is one block of its order, so the split changes no bit at all.
+//! cuts depend only on the sizes and layouts, so the bits are the same with any number of threads. In an
+//! invariant product each part is one block of its order, so the split changes no bit at all.
 
 use gemmux_microkernels::{Float, Kernels, RawMatrix};
 

@@ -112,8 +112,8 @@ impl CudaDevice {
         for program in programs.filter(|it| name.is_none_or(|name| name == it.name())) {
             let context = self.card().context()?;
             let is_new = |source| !context.has_module(&source);
-            let is_layer = self.queue()?.serves_a_framework() && !catalogue.is_for_grouped();
-            if is_layer && program.sources().any(is_new) {
+            let precompiles = self.queue()?.serves_a_framework() && !catalogue.is_for_grouped();
+            if precompiles && program.sources().any(is_new) {
                 // A kernel that doesn't compile is dealt with below.
                 let likely = precompile::related_sources(problem, &self.shared.catalogue);
                 _ = context.modules(&Vec::from_iter(program.sources()), &likely);
